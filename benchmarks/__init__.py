@@ -1,0 +1,1 @@
+"""Each module measures one topic beside its peers: ``python -m benchmarks.TOPIC``."""

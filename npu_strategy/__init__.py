@@ -1,0 +1,46 @@
+"""Train on Huawei Ascend NPUs with PyTorch Lightning and Accelerate.
+
+The start-up hook imports this module in every Python process, so it imports nothing itself:
+each public name is loaded when it is first used.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from npu_strategy import comm, fusion, memory
+    from npu_strategy.errors import ConfigError, NPUUnavailableError
+    from npu_strategy.events import Event
+    from npu_strategy.parallel import DataParallel
+    from npu_strategy.runtime import configure
+
+__all__ = [
+    "ConfigError",
+    "DataParallel",
+    "Event",
+    "NPUUnavailableError",
+    "comm",
+    "configure",
+    "fusion",
+    "memory",
+]
+
+_DEFINED_IN = {
+    "ConfigError": "errors",
+    "DataParallel": "parallel",
+    "Event": "events",
+    "NPUUnavailableError": "errors",
+    "configure": "runtime",
+}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name in _DEFINED_IN:
+        return getattr(import_module(f"{__name__}.{_DEFINED_IN[name]}"), name)
+    if name in __all__:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,117 @@
+"""Runs the C++ compiler, through ninja."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+import ninja
+
+from npu_strategy._build.part import SOURCE_ROOT, Part
+from npu_strategy.errors import BuildError
+
+_COMMON_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra")
+_OUTPUT = "part.so"
+_PROGRESS = re.compile(r"\[\d+/\d+\] ")
+_LOG_LINES_SHOWN = 40
+
+
+def compile_part(part: Part, directory: Path) -> Path:
+    """Compile and link in an empty directory, and return the library."""
+    (directory / "build.ninja").write_text(_ninja_file(part, _find_compiler(part)))
+    print(
+        f"npu_strategy: building {part.title}. This happens once; "
+        "`npu-strategy build` does it ahead of time.",
+        file=sys.stderr,
+    )
+    log = _run_ninja(directory)
+    if log is not None:
+        raise BuildError(
+            f"Could not build {part.title}. It needs a C++20 compiler (g++ 11 or newer; "
+            f"CXX chooses another). The compiler said:\n{''.join(log[-_LOG_LINES_SHOWN:])}"
+        )
+    return directory / _OUTPUT
+
+
+def compile_flags(part: Part) -> list[str]:
+    system_dirs = [*part.include_dirs, _python_headers(part)]
+    system_flags = [flag for path in system_dirs for flag in ("-isystem", str(path))]
+    return [*_COMMON_FLAGS, *part.flags, f"-I{SOURCE_ROOT}", *system_flags]
+
+
+def _find_compiler(part: Part) -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    candidates = [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
+        if shutil.which(command[0]):
+            return command
+    raise BuildError(
+        f"Cannot build {part.title}: found no C++ compiler "
+        f"(looked for {', '.join(command[0] for command in candidates)}). "
+        "Install one (`apt install g++` or `dnf install gcc-c++`), or point CXX at it."
+    )
+
+
+def _python_headers(part: Part) -> Path:
+    directory = Path(sysconfig.get_path("include"))
+    if not (directory / "Python.h").exists():
+        raise BuildError(
+            f"Cannot build {part.title}: there is no Python.h in {directory}. Install Python's "
+            "headers (`apt install python3-dev` or `dnf install python3-devel`)."
+        )
+    return directory
+
+
+def _ninja_file(part: Part, compiler: list[str]) -> str:
+    def words(arguments: Iterable[object]) -> str:
+        return shlex.join(map(str, arguments)).replace("$", "$$")
+
+    objects = [f"{index}.o" for index in range(len(part.sources))]
+    lines = [
+        "rule run",
+        "  command = $arguments",
+        "  description = $step",
+        f"build {_OUTPUT}: run {' '.join(objects)}",
+        f"  arguments = {words([*compiler, '-shared', *objects, *part.libraries, '-o', _OUTPUT])}",
+        "  step = linking",
+    ]
+    flags = compile_flags(part)
+    for source, target in zip(part.sources, objects, strict=True):
+        lines += [
+            f"build {target}: run",
+            f"  arguments = {words([*compiler, *flags, '-c', SOURCE_ROOT / source, '-o', target])}",
+            f"  step = {source}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _run_ninja(directory: Path) -> list[str] | None:
+    """Show progress as it comes. Return the compiler's output if the build failed."""
+    bundled = Path(ninja.BIN_DIR, "ninja")
+    program = bundled if ninja.BIN_DIR and bundled.exists() else "ninja"
+    log = []
+    with subprocess.Popen(
+        [program, "-j", str(len(os.sched_getaffinity(0)))],
+        cwd=directory,
+        env={**os.environ, "NINJA_STATUS": "[%f/%t] "},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                if _PROGRESS.match(line):
+                    print(f"npu_strategy:   {line}", end="", file=sys.stderr, flush=True)
+                else:
+                    log.append(line)
+        except BaseException:
+            process.terminate()
+            raise
+    return log if process.returncode else None
