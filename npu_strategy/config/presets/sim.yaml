@@ -1,0 +1,6 @@
+# Four simulated Atlas A2 devices.
+runtime: sim
+sim:
+  devices: 4
+  memory: 8GiB
+  chip: Ascend910B2
