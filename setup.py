@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Distribution, Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent.resolve()
@@ -32,7 +32,13 @@ class CMakeBuild(build_ext):
         subprocess.run(["cmake", "--build", build, "--parallel", str(jobs)], check=True)
 
 
+class DistributionWithData(Distribution):
+    # An editable install asks under this name whether there are data files.
+    has_data = Distribution.has_data_files
+
+
 setup(
+    distclass=DistributionWithData,
     ext_modules=[Extension("npu_strategy._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     # A wheel's "platlib" data lands in site-packages, for editable installs as well.

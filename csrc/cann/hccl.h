@@ -1,0 +1,70 @@
+// The part of HCCL's C ABI that we call or simulate. The conventions are those of acl.h.
+#pragma once
+
+#include "cann/acl.h"
+
+namespace npu::cann {
+
+using CommHandle = void*;  // HcclComm
+
+enum HcclStatus : int {
+  kHcclSuccess = 0,        // HCCL_SUCCESS
+  kHcclBadParameter = 1,   // HCCL_E_PARA
+  kHcclNullPointer = 2,    // HCCL_E_PTR
+  kHcclMemoryError = 3,    // HCCL_E_MEMORY
+  kHcclInternal = 4,       // HCCL_E_INTERNAL
+  kHcclNotSupported = 5,   // HCCL_E_NOT_SUPPORT
+  kHcclUnavailable = 7,    // HCCL_E_UNAVAIL
+  kHcclTimeout = 9,        // HCCL_E_TIMEOUT
+  kHcclRuntimeError = 15,  // HCCL_E_RUNTIME
+  kHcclAgain = 20,         // HCCL_E_AGAIN
+  kHcclRemoteError = 21,   // HCCL_E_REMOTE
+  kHcclOutOfMemory = 24,   // HCCL_E_OOM
+};
+
+enum ReduceOp : int {
+  kSum = 0,      // HCCL_REDUCE_SUM
+  kProduct = 1,  // HCCL_REDUCE_PROD
+  kMax = 2,      // HCCL_REDUCE_MAX
+  kMin = 3,      // HCCL_REDUCE_MIN
+};
+
+enum DataType : int {
+  kInt8 = 0,       // HCCL_DATA_TYPE_INT8
+  kInt16 = 1,      // HCCL_DATA_TYPE_INT16
+  kInt32 = 2,      // HCCL_DATA_TYPE_INT32
+  kFloat16 = 3,    // HCCL_DATA_TYPE_FP16
+  kFloat32 = 4,    // HCCL_DATA_TYPE_FP32
+  kInt64 = 5,      // HCCL_DATA_TYPE_INT64
+  kUInt64 = 6,     // HCCL_DATA_TYPE_UINT64
+  kUInt8 = 7,      // HCCL_DATA_TYPE_UINT8
+  kUInt16 = 8,     // HCCL_DATA_TYPE_UINT16
+  kUInt32 = 9,     // HCCL_DATA_TYPE_UINT32
+  kFloat64 = 10,   // HCCL_DATA_TYPE_FP64
+  kBFloat16 = 11,  // HCCL_DATA_TYPE_BFP16
+};
+
+inline constexpr uint64_t kHcclMaxCount = (uint64_t{1} << 35) - 1;
+
+struct RootInfo {  // HcclRootInfo
+  char bytes[4108];
+};
+
+}  // namespace npu::cann
+
+// HCCL as a whole is optional: inference-only installations have none.
+#define NPU_HCCL_FUNCTIONS(X)                                                                   \
+  X(HcclStatus, HcclCommInitAll, (uint32_t, int32_t*, CommHandle*))                             \
+  X(HcclStatus, HcclGetRootInfo, (RootInfo*))                                                   \
+  X(HcclStatus, HcclCommInitRootInfo, (uint32_t, const RootInfo*, uint32_t, CommHandle*))       \
+  X(HcclStatus, HcclCommDestroy, (CommHandle))                                                  \
+  X(HcclStatus, HcclGetCommAsyncError, (CommHandle, HcclStatus*))                               \
+  X(HcclStatus, HcclBroadcast, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle)) \
+  X(HcclStatus, HcclReduce,                                                                     \
+    (void*, void*, uint64_t, DataType, ReduceOp, uint32_t, CommHandle, StreamHandle))           \
+  X(HcclStatus, HcclAllReduce,                                                                  \
+    (void*, void*, uint64_t, DataType, ReduceOp, CommHandle, StreamHandle))                     \
+  X(HcclStatus, HcclScatter,                                                                    \
+    (void*, void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))                     \
+  X(HcclStatus, HcclSend, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))      \
+  X(HcclStatus, HcclRecv, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))

@@ -1,0 +1,34 @@
+// What the simulator offers beyond CANN's ABI. The core must never include this: only host kernels
+// and tests may see through a device address. Failures leave their text in aclGetRecentErrMsg.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Where the host can reach `size` bytes of device memory, or null if that is not a live range.
+void* npusimHostAddress(const void* address, size_t size);
+// Whether a kernel could start at once: the stream is empty, and nothing on it has failed.
+bool npusimStreamReady(void* stream);
+// Waits, up to the kernel timeout, for what the stream holds now. Returns an ACL status.
+int npusimDrainStream(void* stream);
+// The text for this thread's last failure. Never null.
+const char* npusimLastError();
+
+// These take the syntax of NPU_SIM_FAULTS and NPU_SIM_JITTER_US, and return an ACL status.
+int npusimSetFaults(const char* rules);
+int npusimSetJitter(int64_t longest_us, uint64_t seed);
+uint64_t npusimFaultHits();
+
+struct NpusimCensus {
+  uint64_t allocations;
+  uint64_t streams;
+  uint64_t events;
+};
+
+// Counts the live objects, to find leaks.
+int npusimCensus(NpusimCensus* census);
+}
+#pragma GCC visibility pop
