@@ -44,7 +44,7 @@ def _typed(value: object, key: str = "", depth: int = 0) -> object:
             return float(value)
     if isinstance(value, str):
         return str(value)
-    if value is None or isinstance(value, int | float):
+    if value is None or (isinstance(value, int | float) and abs(value) < 1e300):
         return value
     raise ValueError(f"{values.show(value)} is not text, a number or a boolean")
 

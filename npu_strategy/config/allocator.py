@@ -115,21 +115,28 @@ class Allocator(Section):
     kind: Annotated[
         Literal["caching", "direct", "arena", "plugin"],
         one_of("caching", "direct", "arena", "plugin"),
-    ] = Field("caching", description="The allocator.")
+    ] = Field(default="caching", description="The allocator.")
     limit: _LimitField | None = Field(
-        None, description="A cap for each device: 6GiB, 80% or 0.8. An arena reserves this much."
+        default=None,
+        description="A cap for each device: 6GiB, 80% or 0.8. An arena reserves this much.",
     )
 
-    library: _Library | None = Field(None, description="plugin: the shared library.")
-    alloc: Symbol | None = Field(None, description="plugin: void *(size_t, int, aclrtStream).")
-    free: Symbol | None = Field(
-        None, description="plugin: void (void *, size_t, int, aclrtStream)."
+    library: _Library | None = Field(default=None, description="plugin: the shared library.")
+    alloc: Symbol | None = Field(
+        default=None, description="plugin: void *(size_t, int, aclrtStream)."
     )
-    init: Symbol | None = Field(None, description="plugin: void (int device_count).")
-    reset: Symbol | None = Field(None, description="plugin: void (bool), to empty its cache.")
-    memory_fraction: Symbol | None = Field(None, description="plugin: void (double, int device).")
-    base_alloc: Symbol | None = Field(None, description="plugin: void *(void *, size_t *).")
-    reset_peak: Symbol | None = Field(None, description="plugin: void (int8_t device).")
+    free: Symbol | None = Field(
+        default=None, description="plugin: void (void *, size_t, int, aclrtStream)."
+    )
+    init: Symbol | None = Field(default=None, description="plugin: void (int device_count).")
+    reset: Symbol | None = Field(
+        default=None, description="plugin: void (bool), to empty its cache."
+    )
+    memory_fraction: Symbol | None = Field(
+        default=None, description="plugin: void (double, int device)."
+    )
+    base_alloc: Symbol | None = Field(default=None, description="plugin: void *(void *, size_t *).")
+    reset_peak: Symbol | None = Field(default=None, description="plugin: void (int8_t device).")
 
     # The rest tune torch_npu's caching allocator, under their names in PYTORCH_NPU_ALLOC_CONF.
     expandable_segments: Flag | None = None

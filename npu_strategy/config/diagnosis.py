@@ -106,6 +106,7 @@ def _advise(keys: tuple[str, ...]) -> str:
 
 
 def _homes(key: str) -> Iterator[str]:
-    for name, section in {"": Config, **_SECTIONS}.items():
+    sections: dict[str, type[Section]] = {"": Config, **_SECTIONS}
+    for name, section in sections.items():
         if squash(key) in map(squash, section.model_fields):
             yield f"indented under '{name}'" if name else "at the top level, with no indent"

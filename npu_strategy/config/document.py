@@ -27,6 +27,7 @@ _BOMS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_NULLS = ("", "~", "null")
 _UNDECODED = "\ufffd"
 # What web pages and word processors put in place of spaces, and what they put nowhere visible.
 _PASTED = dict.fromkeys(map(ord, "\u00a0\u2007\u202f\u3000"), " ") | dict.fromkeys(
@@ -50,6 +51,14 @@ def parse(text: str, name: str) -> tuple[object, dict[Keys, int]]:
     """The data in ``text``, and the line of each path of squashed keys and list positions."""
     reader = _Reader(re.sub(r"\r\n?", "\n", text).translate(_PASTED), name)
     return reader.read(), reader.lines
+
+
+def parse_value(text: str, name: str) -> object:
+    """One value from a command line, where only brackets and braces mean anything."""
+    text = text.strip()
+    if text.startswith(("[", "{")):
+        return parse(text, name)[0]
+    return None if text.lower() in _NULLS else Unquoted(text)
 
 
 @dataclass
@@ -93,7 +102,7 @@ class _Reader:
 
     def _without_tabs(self) -> str:
         """PyYAML takes no tab at all outside quotes; only one in an indent is ambiguous."""
-        lines = self.text.split("\n")
+        lines = [] if self.text.lstrip().startswith("{") else self.text.split("\n")
         for number, line in enumerate(lines, start=1):
             content = line.lstrip(" \t")
             if content[:1] not in ("", "#") and "\t" in line[: len(line) - len(content)]:
@@ -117,6 +126,8 @@ class _Reader:
         value: object
         if isinstance(event, yaml.ScalarEvent):
             value = self._scalar(event)
+            if len(keys) <= 1 and isinstance(value, Unquoted):
+                self._refuse_slip(event)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = self._sequence(keys)
         else:
@@ -144,7 +155,14 @@ class _Reader:
             return str(event.value)
         if quoted := _CURLY_QUOTED.fullmatch(event.value):
             return quoted[1]
-        return None if event.value.lower() in ("", "~", "null") else Unquoted(event.value)
+        return None if event.value.lower() in _NULLS else Unquoted(event.value)
+
+    def _refuse_slip(self, event: yaml.ScalarEvent) -> None:
+        """To YAML, a whole file or section of ``key=value`` lines is one valid piece of text."""
+        start = event.start_mark.index if event.start_mark else 0
+        line = self.text[self.text.rfind("\n", 0, start) + 1 :].partition("\n")[0]
+        if hint := _slip(line):
+            self._fail(_line(event), hint)
 
     def _sequence(self, keys: Keys) -> list[object]:
         items: list[object] = []
@@ -180,7 +198,7 @@ class _Reader:
         lines = self.text.split("\n")
         marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
         for index in (*marks, marks[0] - 1):
-            content = lines[index].split("#")[0] if 0 <= index < len(lines) else ""
+            content = lines[index] if 0 <= index < len(lines) else ""
             if hint := _slip(content):
                 self._fail(index + 1, hint)
         problem = str(error.problem)
@@ -196,7 +214,7 @@ class _Reader:
 
 def _slip(line: str) -> str | None:
     """The usual reasons why a line is not ``key: value``."""
-    match = re.match(r" *([A-Za-z_]\w{0,60})(?::(?=[^\s])| *[=\uff1a] *)(.{0,60})", line)
+    match = re.match(r"(?i) *(?!npu:)([a-z_]\w{0,60})(?::(?=\S)| *[=\uff1a] *)([^#]{0,60})", line)
     return match and f"write '{match[1]}: {match[2].strip()}', with a plain colon and a space"
 
 

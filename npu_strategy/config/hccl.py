@@ -19,7 +19,7 @@ from npu_strategy.config.section import (
 
 
 def _exec_timeout(value: object) -> float:
-    if values.text(value, "a duration or never").lower() == "never":
+    if isinstance(value, str) and value.strip().lower() == "never":
         return 0
     return values.duration(value, 0, 2**31 - 1, "s")
 
@@ -73,29 +73,33 @@ class Hccl(Section):
     """The collective library's time-outs, buffers and network."""
 
     connect_timeout: Annotated[int, seconds(120, 7200, "s")] | None = Field(
-        None, description="How long ranks wait to meet: 120s to 2h."
+        default=None, description="How long ranks wait to meet: 120s to 2h."
     )
     exec_timeout: Annotated[int, Parsed(_exec_timeout, type=["number", "string"])] | None = Field(
-        None, description="How long a collective waits for its peers; 0 or never is for ever."
+        default=None,
+        description="How long a collective waits for its peers; 0 or never is for ever.",
     )
     buffer_size: Annotated[int, mebibytes_from(1)] | None = Field(
-        None, description="In MiB. Each communicator takes twice this on each device."
+        default=None, description="In MiB. Each communicator takes twice this on each device."
     )
     deterministic: (
         Annotated[bool | Literal["strict"], Parsed(_deterministic, enum=[True, False, "strict"])]
         | None
-    ) = Field(None, description="Reduce in a fixed order.")
+    ) = Field(default=None, description="Reduce in a fixed order.")
     interface: Annotated[str, Parsed(_interface, type=["string", "array"])] | None = Field(
-        None, description="The host's network interface, by prefix; =eth0 is exact, ^eth excludes."
+        default=None,
+        description="The host's network interface, by prefix; =eth0 is exact, ^eth excludes.",
     )
     address: Annotated[str, Parsed(_address, type="string")] | None = Field(
-        None, description="The host's IP address, in place of an interface."
+        default=None, description="The host's IP address, in place of an interface."
     )
     base_port: Annotated[int, between(1024, 65520)] | None = Field(
-        None, description="The first of 32 host ports, in place of host_ports."
+        default=None, description="The first of 32 host ports, in place of host_ports."
     )
-    host_ports: _Ports | None = Field(None, description="Host ports: 61000-61050, or auto.")
-    device_ports: _Ports | None = Field(None, description="Ports on the NPUs' own interfaces.")
+    host_ports: _Ports | None = Field(default=None, description="Host ports: 61000-61050, or auto.")
+    device_ports: _Ports | None = Field(
+        default=None, description="Ports on the NPUs' own interfaces."
+    )
 
     @model_validator(mode="after")
     def _refuse_clashes(self) -> "Hccl":

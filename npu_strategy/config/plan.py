@@ -1,5 +1,6 @@
 """What a configuration comes to in an environment: arguments beat variables, which beat it."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -72,9 +73,18 @@ def make_plan(
         raise ConfigError(origins.blame(error, "devices")) from None
     if mask is not None:
         encoded = {devices.MASK: mask} | encoded
+    return Plan(config, physical, encoded, overrides, (*notes, *_notes(config, physical)))
+
+
+def _notes(config: Config, physical: tuple[int, ...] | None) -> Iterator[str]:
+    if physical == ():
+        yield f"no device is visible; see {devices.MASK} and `npu-strategy doctor`"
+    elif physical and config.runtime == "ascend" and devices.count_installed() is None:
+        yield "there is no Ascend driver here, so whether these devices exist was not checked"
     for key, needed in config.allocator.idle_settings().items():
-        notes.append(f"allocator.{key} has no effect without allocator.{needed}")
-    return Plan(config, physical, encoded, overrides, tuple(notes))
+        yield f"allocator.{key} has no effect without allocator.{needed}"
+    if config.allocator.library and not os.access(config.allocator.library, os.R_OK):
+        yield "allocator.library does not exist here, or cannot be read"
 
 
 def _overridden(

@@ -25,7 +25,7 @@ class Comm(Section):
     shorthand = "transport"
 
     transport: Annotated[Literal["auto", "hccl", "copy"], one_of("auto", "hccl", "copy")] = Field(
-        "auto", description="HCCL, device copies, or whichever suits each call."
+        default="auto", description="HCCL, device copies, or whichever suits each call."
     )
 
 
@@ -34,10 +34,10 @@ class Config(Section):
 
     version: Annotated[int, Parsed(_version, const=1)] = 1
     runtime: Annotated[Literal["ascend", "sim"], one_of("ascend", "sim")] = Field(
-        "ascend", description="Real NPUs, or the simulator."
+        default="ascend", description="Real NPUs, or the simulator."
     )
     devices: Annotated[Devices, Parsed(parse_devices, type=["array", "string", "integer"])] = Field(
-        "all", description="Ids among the visible devices ([0, 1], 0-3), a count, or all."
+        default="all", description="Ids among the visible devices ([0, 1], 0-3), a count, or all."
     )
     allocator: Allocator = Field(default_factory=Allocator)
     comm: Comm = Field(default_factory=Comm)

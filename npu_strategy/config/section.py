@@ -47,8 +47,12 @@ class Section(BaseModel):
         return {
             name: value
             for name, value in spelt.items()
-            if name not in cls.model_fields or value not in (None, "")
+            if name not in cls.model_fields or not _is_blank(value)
         }
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 class Parsed:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from npu_strategy.config import values
 from npu_strategy.config.devices import MAX_DEVICES
@@ -34,12 +34,18 @@ class Fault(Section):
     """Fails or delays calls of one ACL or HCCL function."""
 
     function: Symbol = Field(description="Its C name, such as aclrtMalloc.")
-    nth: Annotated[int, between(1, 2**31 - 1)] = Field(1, description="The first call affected.")
-    count: Annotated[int, between(0, 2**31 - 1)] = Field(
-        1, description="How many calls are affected; 0 is all from then on."
+    nth: Annotated[int, between(1, 2**31 - 1)] = Field(
+        default=1, description="The first call affected."
     )
-    code: Annotated[int, between(0, 2**31 - 1)] = Field(0, description="The error code returned.")
-    delay: Annotated[float, seconds(0, 3600, "us")] = Field(0.0, description="Such as 50ms.")
+    count: Annotated[int, between(0, 2**31 - 1)] = Field(
+        default=1, description="How many calls are affected; 0 is all from then on."
+    )
+    code: Annotated[int, between(0, 2**31 - 1)] = Field(
+        default=0, description="The error code returned."
+    )
+    delay: Annotated[float, seconds(0, 3600, "us")] = Field(
+        default=0.0, description="Such as 50ms."
+    )
 
     @model_validator(mode="after")
     def _have_an_effect(self) -> "Fault":
@@ -48,29 +54,31 @@ class Fault(Section):
         return self
 
 
-def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 class Sim(Section):
     """The simulated machine, for runtime sim."""
 
-    devices: Annotated[int, between(1, MAX_DEVICES)] = Field(4, description="How many it has.")
+    devices: Annotated[int, between(1, MAX_DEVICES)] = Field(
+        default=4, description="How many it has."
+    )
     memory: Annotated[int, Parsed(values.size, type=["integer", "string"])] = Field(
-        8 << 30, description="The capacity of each device, such as 8GiB."
+        default=8 << 30, description="The capacity of each device, such as 8GiB."
     )
     chip: Annotated[str, Parsed(_chip, type="string", examples=list(CHIPS))] = Field(
-        "Ascend910B2", description="The chip whose rules apply."
+        default="Ascend910B2", description="The chip whose rules apply."
     )
     jitter: Annotated[float, seconds(0, 10, "us")] | None = Field(
-        None, description="Delays each queued task by a random time up to this, such as 200us."
+        default=None,
+        description="Delays each queued task by a random time up to this, such as 200us.",
     )
     seed: Annotated[int, between(0, 2**63 - 1)] | None = Field(
-        None, description="The seed of the jitter."
+        default=None, description="The seed of the jitter."
     )
     kernel_timeout: Annotated[float, seconds(0.001, 86400, "ms")] | None = Field(
-        None, description="How long a kernel waits for its stream; 120s by default."
+        default=None, description="How long a kernel waits for its stream; 120s by default."
     )
-    faults: Annotated[tuple[Fault, ...], BeforeValidator(_listed)] = Field(
-        (), description="Calls to fail or delay."
-    )
+    faults: tuple[Fault, ...] = Field(default=(), description="Calls to fail or delay.")
+
+    @field_validator("faults", mode="before")
+    @classmethod
+    def _take_one_or_many(cls, value: object) -> object:
+        return value if isinstance(value, list | tuple) else [value]

@@ -113,7 +113,7 @@ def integer(value: object, low: int, high: int) -> int:
 def fraction(value: object) -> float:
     expected = "a fraction above 0 and up to 1, such as 0.8 or 80%"
     number, unit = quantity(value, expected)
-    share = number / 100 if unit == "%" else number
+    share = round(number / 100 if unit == "%" else number, 9)
     if unit not in ("", "%") or not 0 < share <= 1:
         raise ValueError(f"expected {expected}, got {show(value)}")
     return float(share)

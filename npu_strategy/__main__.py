@@ -1,0 +1,3 @@
+from npu_strategy.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,71 @@
+"""The ``npu-strategy`` command.
+
+Each command is a module with ``add_arguments`` and ``execute``, and its docstring is its help.
+They import what is slow inside ``execute``, so that ``--help`` answers at once.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from npu_strategy.cli import check, run
+from npu_strategy.errors import UserError
+
+__all__ = ["main"]
+
+_COMMANDS = (check, run)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.version:
+        return _print_version()
+    if arguments.execute is None:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        status: int = arguments.execute(arguments)
+        sys.stdout.flush()
+    except UserError as error:
+        for line in str(error).splitlines():
+            print(f"npu-strategy: {line}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would try to flush again on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="npu-strategy",
+        description="Train on Huawei Ascend NPUs with PyTorch Lightning and Accelerate.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    parser.set_defaults(execute=None)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute)
+    return parser
+
+
+def _print_version() -> int:
+    from importlib import metadata
+
+    try:
+        print("npu-strategy", metadata.version("npu-strategy"))
+    except metadata.PackageNotFoundError:
+        print("npu-strategy (run from a source tree, not installed)")
+    return 0

@@ -1,0 +1,70 @@
+"""The options that choose a configuration, which several commands share."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from npu_strategy.errors import ConfigError
+
+if TYPE_CHECKING:
+    from npu_strategy.config.plan import Override
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-c",
+        "--config",
+        metavar="FILE",
+        help="a YAML file, or a preset such as sim (default: $NPU_STRATEGY_CONFIG)",
+    )
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--devices", metavar="IDS", help="ids (0,1 or 0-3), a count, or all")
+    parser.add_argument(
+        "--set",
+        metavar="KEY=VALUE",
+        action="append",
+        default=[],
+        help="override one setting, as in allocator.limit=80%%; may be repeated",
+    )
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+
+def source(arguments: argparse.Namespace) -> str:
+    """The configuration that was named, or else an empty one."""
+    named: str | None = arguments.config
+    if named is None:
+        return os.environ.get("NPU_STRATEGY_CONFIG", "").strip() or "{}"
+    if not named.strip():
+        raise ConfigError("the name of the config is empty; is a shell variable unset?")
+    return named
+
+
+def overrides(arguments: argparse.Namespace) -> "list[Override]":
+    from npu_strategy.config import document
+    from npu_strategy.config.plan import Override
+
+    found = []
+    for assignment in arguments.set:
+        key, equals, text = assignment.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"--set {assignment}: expected KEY=VALUE, as in allocator.limit=80%")
+        origin = f"--set {key}"
+        value = document.parse_value(text, origin)
+        found.append(Override(tuple(key.strip().split(".")), value, origin))
+    if arguments.devices is not None:
+        if not arguments.devices.strip():
+            raise ConfigError("--devices is empty; give ids such as 0,1, a count, or all")
+        found.append(Override(("devices",), arguments.devices, "--devices"))
+    return found
+
+
+def activate(arguments: argparse.Namespace) -> None:
+    from npu_strategy import config
+
+    config.activate(source(arguments), overrides(arguments))

@@ -1,0 +1,57 @@
+"""Run a script under a config."""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from npu_strategy.cli import options
+from npu_strategy.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] SCRIPT [ARGS ...]"
+    options.add_config(parser)
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a Python module")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS ...]",
+        help="a Python script or a program; all that follows it is passed on as it is",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> NoReturn:
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        raise UserError("name a script, as in: npu-strategy run --config sim train.py")
+    command = [sys.executable, "-m", *words] if arguments.module else _command(*words)
+    options.activate(arguments)
+    replace_process(command)
+
+
+def replace_process(command: list[str]) -> NoReturn:
+    """Becomes ``command``, which leaves nothing in between to lose a signal or an exit code."""
+    # Python ignores these, and a program inherits what is ignored.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        raise UserError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _command(target: str, *rest: str) -> list[str]:
+    if not target.endswith(".py") and (program := shutil.which(target)):
+        return [program, *rest]
+    script = Path(target)
+    if not target or not os.access(script, os.F_OK):
+        raise UserError(f"no such script or program: {target}")
+    if script.suffix in (".yaml", ".yml"):
+        raise UserError(f"{target} looks like a config; write: run --config {target} SCRIPT")
+    if script.suffix == ".sh":
+        raise UserError(f"{target} is not executable as named; write: run bash {target}")
+    return [sys.executable, "--", target, *rest]

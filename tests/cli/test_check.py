@@ -1,0 +1,90 @@
+import json
+import os
+import pty
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from npu_strategy.config import load
+from tests.cli.support import COMMAND
+from tests.config.support import CONFIGS, EXAMPLES
+
+pytestmark = pytest.mark.no_device
+
+
+def test_json_gives_settings_devices_and_environment(cli):
+    os.environ.update(ASCEND_RT_VISIBLE_DEVICES="2,4,5,7", NPU_SIM_DEVICES="8")
+    before = dict(os.environ)
+    status, out, _ = cli("check", CONFIGS / "sim.yaml", "--json", "--set", "allocator.limit=50%")
+    report = json.loads(out)
+    assert status == 0
+    assert report["settings"]["allocator"] == {"kind": "caching", "limit": 0.5}
+    assert report["devices"] == {"npu:0": 4, "npu:1": 7}
+    assert report["environment"]["ASCEND_RT_VISIBLE_DEVICES"] == "4,7"
+    assert report["overridden_by"] == {
+        "sim.devices": "NPU_SIM_DEVICES",
+        "allocator.limit": "--set allocator.limit",
+    }
+    assert os.environ == before
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_every_example_checks_without_a_device(cli, example):
+    assert cli("check", example)[::2] == (0, "")
+    assert load(json.loads(cli("check", example, "--json")[1])["settings"]) == load(example)
+
+
+def test_tables_in_a_pipe_are_plain_and_unwrapped(cli):
+    library = "/[bold]" + "long/" * 40 + "a.so"
+    _, out, _ = cli("check", CONFIGS / "plugin.yaml", "--set", f"allocator.library={library}")
+    assert ["allocator.library", library] in [line.split()[:2] for line in out.splitlines()]
+    assert "allocator.library does not exist here" in out
+    _, out, _ = cli("check", CONFIGS / "sim.yaml")
+    assert "  npu:1  simulated device 3\n" in out
+    assert "  ASCEND_RT_VISIBLE_DEVICES  1,3\n" in out
+    assert "\x1b" not in out
+
+
+def test_tables_in_a_terminal_have_colour():
+    reader, terminal = pty.openpty()
+    environ = os.environ | {"TERM": "xterm"}
+    subprocess.run([*COMMAND, "check", "sim"], stdout=terminal, env=environ, check=True, timeout=60)
+    assert b"\x1b[" in os.read(reader, 4096)
+    os.close(reader)
+    os.close(terminal)
+
+
+def test_the_environment_names_the_default(cli):
+    os.environ["NPU_STRATEGY_CONFIG"] = "sim"
+    assert json.loads(cli("check", "--json", "--devices", "2-3")[1])["devices"]["npu:0"] == 2
+    assert json.loads(cli("check", "--json", "{}")[1])["devices"] is None
+
+
+def test_set_takes_lists_sections_and_nothing(cli):
+    sets = ["devices=[0, 2]", "sim.faults={function: aclInit, code: 1}", "allocator.limit="]
+    _, out, _ = cli("check", CONFIGS / "sim.yaml", "--json", *(f"--set={text}" for text in sets))
+    report = json.loads(out)
+    assert report["settings"]["allocator"] == {"kind": "caching"}
+    assert report["environment"]["NPU_SIM_FAULTS"] == "aclInit:1:1:1:0"
+    assert list(report["devices"].values()) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["bad.yaml"], "bad.yaml:2: alocator: unknown key; did you mean 'allocator'?"),
+        (["missing.yaml"], "missing.yaml: no such file or preset"),
+        ([], "nothing to check"),
+        ([""], "the name of the config is empty"),
+        (["sim", "--devices", "2,4"], "--devices: devices: device 4 is absent"),
+        (["sim", "--devices", ""], "--devices is empty"),
+        (["sim", "--set", "limit"], "--set limit: expected KEY=VALUE"),
+        (["sim", "--set", "sim.memroy=1G"], "--set sim.memroy: sim.memroy: unknown key; did you"),
+    ],
+)
+def test_user_errors_are_one_line(cli, words, message):
+    Path("bad.yaml").write_text("devices: 2\nalocator: arena\n")
+    status, out, err = cli("check", *words)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert err.startswith(f"npu-strategy: {message}")
