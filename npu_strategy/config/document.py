@@ -214,6 +214,8 @@ class _Reader:
 
 def _slip(line: str) -> str | None:
     """The usual reasons why a line is not ``key: value``."""
+    if line.lstrip().startswith("```"):
+        return "this is a Markdown fence, not YAML; delete the ``` lines"
     match = re.match(r"(?i) *(?!npu:)([a-z_]\w{0,60})(?::(?=\S)| *[=\uff1a] *)([^#]{0,60})", line)
     return match and f"write '{match[1]}: {match[2].strip()}', with a plain colon and a space"
 

@@ -68,7 +68,11 @@ def _read_file(path: Path, shown: str) -> str:
         raise ConfigError(f"{shown}: cannot be read: {error.strerror}") from None
     if len(raw) > document.MAX_BYTES:
         raise ConfigError(f"{shown}: is larger than 1 MiB, the limit for a config file")
-    return document.decode(raw)
+    text = document.decode(raw)
+    # More often a write that failed than a wish for every device and no limit.
+    if not text.strip("\ufeff \t\r\n"):
+        raise ConfigError(f"{shown}: is empty; to take every default, write 'version: 1' in it")
+    return text
 
 
 def _suggest(missing: Path) -> str:

@@ -76,7 +76,7 @@ def test_the_json_schema_is_current_and_agrees_with_the_loader():
     assert not validator.is_valid({"runtime": "cuda"})
 
 
-@pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "allocator:\nhccl: {}\nsim:\n"])
+@pytest.mark.parametrize("text", ["# nothing\n", "---\n", "allocator:\nhccl: {}\nsim:\n"])
 def test_empty_means_the_default(write, text):
     assert load(write(text)) == Config()
 
@@ -140,6 +140,8 @@ def test_a_pipe_can_be_read():
         ("hccl:\n  interface: a\n    base_port: 2", "3: is not valid YAML: the indentation"),
         ("devices: [0, 1\nruntime: sim", "2: is not valid YAML"),
         ("devices: 1\n---\ndevices: 2", "3: a second document"),
+        ("```yaml\ndevices: 1\n```", "1: this is a Markdown fence"),
+        ("\n", " is empty"),
         ("devices: *some", "1: *some refers to no finished &some"),
         ("hccl: [1]", "1: hccl: expected settings such as 'connect_timeout: ...', got a list"),
         (b"\nhccl: {interface: \xe9th0}", "2: holds bytes that are not UTF-8"),
