@@ -50,21 +50,44 @@ struct RootInfo {  // HcclRootInfo
   char bytes[4108];
 };
 
+enum Direction : int {
+  kSend = 0,     // HCCL_SEND
+  kReceive = 1,  // HCCL_RECV
+};
+
+struct SendRecvItem {  // HcclSendRecvItem
+  Direction direction;
+  void* buffer;
+  uint64_t count;
+  DataType type;
+  uint32_t peer;
+};
+
 }  // namespace npu::cann
 
 // HCCL as a whole is optional: inference-only installations have none.
-#define NPU_HCCL_FUNCTIONS(X)                                                                   \
-  X(HcclStatus, HcclCommInitAll, (uint32_t, int32_t*, CommHandle*))                             \
-  X(HcclStatus, HcclGetRootInfo, (RootInfo*))                                                   \
-  X(HcclStatus, HcclCommInitRootInfo, (uint32_t, const RootInfo*, uint32_t, CommHandle*))       \
-  X(HcclStatus, HcclCommDestroy, (CommHandle))                                                  \
-  X(HcclStatus, HcclGetCommAsyncError, (CommHandle, HcclStatus*))                               \
-  X(HcclStatus, HcclBroadcast, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle)) \
-  X(HcclStatus, HcclReduce,                                                                     \
-    (void*, void*, uint64_t, DataType, ReduceOp, uint32_t, CommHandle, StreamHandle))           \
-  X(HcclStatus, HcclAllReduce,                                                                  \
-    (void*, void*, uint64_t, DataType, ReduceOp, CommHandle, StreamHandle))                     \
-  X(HcclStatus, HcclScatter,                                                                    \
-    (void*, void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))                     \
-  X(HcclStatus, HcclSend, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))      \
+#define NPU_HCCL_FUNCTIONS(X)                                                                     \
+  X(HcclStatus, HcclCommInitAll, (uint32_t, int32_t*, CommHandle*))                               \
+  X(HcclStatus, HcclGetRootInfo, (RootInfo*))                                                     \
+  X(HcclStatus, HcclCommInitRootInfo, (uint32_t, const RootInfo*, uint32_t, CommHandle*))         \
+  X(HcclStatus, HcclCommDestroy, (CommHandle))                                                    \
+  X(HcclStatus, HcclGetCommAsyncError, (CommHandle, HcclStatus*))                                 \
+  X(HcclStatus, HcclBroadcast, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))   \
+  X(HcclStatus, HcclReduce,                                                                       \
+    (void*, void*, uint64_t, DataType, ReduceOp, uint32_t, CommHandle, StreamHandle))             \
+  X(HcclStatus, HcclAllReduce,                                                                    \
+    (void*, void*, uint64_t, DataType, ReduceOp, CommHandle, StreamHandle))                       \
+  X(HcclStatus, HcclScatter,                                                                      \
+    (void*, void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))                       \
+  X(HcclStatus, HcclAllGather, (void*, void*, uint64_t, DataType, CommHandle, StreamHandle))      \
+  X(HcclStatus, HcclReduceScatter,                                                                \
+    (void*, void*, uint64_t, DataType, ReduceOp, CommHandle, StreamHandle))                       \
+  X(HcclStatus, HcclAlltoAll,                                                                     \
+    (const void*, uint64_t, DataType, const void*, uint64_t, DataType, CommHandle, StreamHandle)) \
+  X(HcclStatus, HcclAlltoAllV,                                                                    \
+    (const void*, const void*, const void*, DataType, const void*, const void*, const void*,      \
+     DataType, CommHandle, StreamHandle))                                                         \
+  X(HcclStatus, HcclBarrier, (CommHandle, StreamHandle))                                          \
+  X(HcclStatus, HcclBatchSendRecv, (SendRecvItem*, uint32_t, CommHandle, StreamHandle))           \
+  X(HcclStatus, HcclSend, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))        \
   X(HcclStatus, HcclRecv, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))
