@@ -16,9 +16,10 @@ from typing import Any
 
 from npu_strategy.config.devices import MASK
 from npu_strategy.config.diagnosis import Origins, validate
-from npu_strategy.config.loading import Source, locate, read
+from npu_strategy.config.loading import Source, load, locate, read
 from npu_strategy.config.plan import Override, Plan, make_plan
 from npu_strategy.config.schema import Config
+from npu_strategy.config.values import squash
 from npu_strategy.errors import ConfigError
 
 CONFIG = "NPU_STRATEGY_CONFIG"
@@ -31,7 +32,7 @@ _MAX_EARLIER = 8
 @dataclass(frozen=True)
 class _Record:
     name: str  # The value of NPU_STRATEGY_CONFIG that this belongs to.
-    written: str  # The same, as the user wrote it.
+    written: str  # A digest of the source as the user wrote it.
     settings: dict[str, Any]
     variables: dict[str, str]
     replaced: dict[str, str | None]
@@ -66,10 +67,10 @@ def active() -> Config | None:
 
 
 def preview(source: Source, arguments: Sequence[Override] = ()) -> Plan:
-    """What a new process that was given ``source`` would do. Changes nothing."""
+    """What ``source`` comes to in this environment. Changes nothing."""
     environ = dict(os.environ)
     if record := _read_record(environ):
-        _undo(record, environ, keep_mask=True)
+        _undo(record, environ, keep_mask=_identify(source)[0] != record.name)
     return make_plan(*read(source), environ, arguments)
 
 
@@ -77,35 +78,41 @@ def _prepare(source: Source, arguments: Sequence[Override]) -> tuple[Plan, dict[
     """The plan, the whole environment under it, and whether it is the parent's."""
     environ = dict(os.environ)
     record = _read_record(environ)
-    if isinstance(source, Mapping | Config):
-        config, origins = read(source)
-        name, written = _compact(config.model_dump(mode="json", exclude_unset=True)), ""
-    else:
-        name, written = locate(source), os.fsdecode(source)
-    # A child that repeats its parent's relative path from another directory means the same file.
-    if record and written and written == record.written and not os.path.exists(name):  # noqa: PTH110
+    name, written = _identify(source)
+    # From another directory, the parent's relative paths still mean what they meant there.
+    if record and not _activated_here and written == record.written and not _exists(name):
         name = record.name
 
-    if record and not _activated_here and name == record.name and not arguments:
+    inherited = record is not None and not _activated_here and name == record.name
+    if record and inherited and not arguments:
         plan, record = _inherit(record, environ)
-        inherited = True
     else:
-        if not isinstance(source, Mapping | Config):
-            config, origins = read(source)
-        earlier = [*record.earlier, _digest(record.name)][-_MAX_EARLIER:] if record else []
+        earlier = []
         if record:
-            # A child stays within its parent's devices, unless it is replaying the parent's script.
-            replacing = _activated_here or _digest(name) in earlier
+            # A child stays within its parent's devices, unless it replays the parent's script.
+            replacing = _activated_here or (not inherited and _digest(name) in record.earlier)
             _undo(record, environ, keep_mask=not replacing)
-        plan = make_plan(config, origins, environ, arguments)
+            earlier = [*record.earlier, _digest(record.name)][-_MAX_EARLIER:]
+        narrowed = inherited and all(squash(a.keys[0]) != "devices" for a in arguments)
+        plan = make_plan(*read(source), environ, arguments, narrowed=narrowed)
         replaced = {variable: environ.get(variable) for variable in plan.variables}
         record = _Record(name, written, _settings(plan.config), plan.variables, replaced, earlier)
-        inherited = False
 
     text = _compact(asdict(record))
     if len(text) > _MAX_RECORD:
         raise ConfigError("the settings exceed 64 KiB, which is all that children can inherit")
     return plan, environ | plan.variables | {CONFIG: name, RECORD: text}, inherited
+
+
+def _identify(source: Source) -> tuple[str, str]:
+    """A value for NPU_STRATEGY_CONFIG, and a digest of the source as the user wrote it."""
+    if isinstance(source, Mapping | Config):
+        return _compact(_settings(load(source))), _digest(repr(source))
+    return locate(source), _digest(os.fsdecode(source))
+
+
+def _exists(name: str) -> bool:
+    return not name.startswith("{") and os.access(name, os.F_OK)
 
 
 def _inherit(record: _Record, environ: dict[str, str]) -> tuple[Plan, _Record]:
@@ -155,4 +162,4 @@ def _compact(data: object) -> str:
 
 
 def _digest(name: str) -> str:
-    return hashlib.sha256(os.fsencode(name)).hexdigest()[:12]
+    return hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:12]

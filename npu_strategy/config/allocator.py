@@ -158,6 +158,7 @@ class Allocator(Section):
     pinned_use_background_threads: Flag | None = None
     pin_memory_expandable_segments: Flag | None = None
     pinned_mem_register: Flag | None = None
+    pinned_reserve_segment_size_mb: _Mebibytes | None = None
     pinned_max_round_threshold_mb: _Mebibytes | None = None
     pinned_max_cached_size_mb: _Mebibytes | None = None
 

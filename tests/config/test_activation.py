@@ -194,6 +194,25 @@ def test_a_child_that_repeats_the_parents_calls_gets_the_same_devices(write):
         assert os.environ[MASK] == "1,3"
 
 
+def test_a_mapping_with_a_relative_path_is_the_same_from_another_directory():
+    plugin = {"kind": "plugin", "library": "a.so", "alloc": "a", "free": "f"}
+    parent = activate(sim(devices=[1, 3], allocator=plugin))
+    os.chdir("/")
+    with new_process():
+        assert activate(sim(devices=[1, 3], allocator=plugin)) == parent
+
+
+def test_the_command_line_inside_a_job_neither_widens_nor_narrows_again(write):
+    activate(write("devices: [3, 1]"))
+    with new_process():
+        assert preview("job.yaml").physical == (1, 3)
+        activate("job.yaml", [Override(("hccl", "buffer_size"), "10", "--set")])
+        assert (os.environ[MASK], os.environ["HCCL_BUFFSIZE"]) == ("1,3", "10")
+    with new_process():
+        activate("job.yaml", [Override(("devices",), "npu:0", "--devices")])
+        assert os.environ[MASK] == "1"
+
+
 def test_a_launchers_variables_are_respected():
     activate(sim(devices=[1, 3], hccl={"exec_timeout": 60}))
     os.environ.update({MASK: "3", "HCCL_EXEC_TIMEOUT": "5", "NPU_SIM_FAULTS": "aclInit:1:0:7:0"})
