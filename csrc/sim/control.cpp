@@ -47,6 +47,8 @@ const char* npusimLastError() {
   return message == nullptr ? "" : message;
 }
 
+bool npusimSettingsRead() { return Runtime::settings_read(); }
+
 int npusimSetFaults(const char* rules) {
   return control_entry(__func__, [&](Runtime&) {
     require_pointer(rules, "rules");

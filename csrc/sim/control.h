@@ -17,6 +17,9 @@ int npusimDrainStream(void* stream);
 // The text for this thread's last failure. Never null.
 const char* npusimLastError();
 
+// Whether it is too late to change the NPU_SIM_* variables and the device mask.
+bool npusimSettingsRead();
+
 // These take the syntax of NPU_SIM_FAULTS and NPU_SIM_JITTER_US, and return an ACL status.
 int npusimSetFaults(const char* rules);
 int npusimSetJitter(int64_t longest_us, uint64_t seed);

@@ -10,6 +10,7 @@
 namespace npu::sim {
 namespace {
 
+std::atomic<Runtime*> exists = nullptr;
 std::atomic<bool> forked = false;
 thread_local Device* thread_device = nullptr;
 
@@ -29,6 +30,8 @@ Runtime& Runtime::get() {
   return *instance;
 }
 
+bool Runtime::settings_read() { return exists != nullptr; }
+
 Runtime::Runtime() : settings(Settings::from_environment()) {
   faults::set_from_environment();
   for (const int physical_id : visible_devices(settings.installed_devices)) {
@@ -36,7 +39,8 @@ Runtime::Runtime() : settings(Settings::from_environment()) {
                           settings.memory_per_device);
   }
   default_streams_.resize(devices_.size());
-  pthread_atfork(nullptr, nullptr, [] { forked = true; });
+  exists = this;
+  pthread_atfork(nullptr, nullptr, [] { forked = exists.load()->phase != Phase::kFresh; });
 }
 
 int Runtime::device_count() const {

@@ -21,8 +21,9 @@ class Runtime {
   enum class Phase : uint8_t { kFresh, kInitialized, kFinalized };
 
   // The first call reads the settings and the device mask, once and for all. Fails in a child that
-  // was forked after that.
+  // was forked after aclInit.
   static Runtime& get();
+  static bool settings_read();
 
   const Settings settings;
   const Event::Clock::time_point start_time = Event::Clock::now();

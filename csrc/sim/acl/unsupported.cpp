@@ -36,9 +36,12 @@ NPU_SIM_REFUSES(aclopSetAttrListBool) NPU_SIM_REFUSES(aclopSetAttrListFloat)
 NPU_SIM_REFUSES(aclopSetAttrListInt) NPU_SIM_REFUSES(aclopSetAttrListListInt)
 NPU_SIM_REFUSES(aclopSetAttrString) NPU_SIM_REFUSES(aclopCompileAndExecute)
 
-// Dumps and reports
+// Dumps, reports and profiling
 NPU_SIM_REFUSES(aclmdlFinalizeDump) NPU_SIM_REFUSES(aclmdlInitDump) NPU_SIM_REFUSES(aclmdlSetDump)
-NPU_SIM_REFUSES(aclrtProcessReport)
+NPU_SIM_REFUSES(aclrtProcessReport) NPU_SIM_RETURNS_NULL(MsprofSysCycleTime)
+NPU_SIM_RETURNS_NULL(MsprofGetHashId) NPU_SIM_REFUSES(MsprofRegisterCallback)
+NPU_SIM_REFUSES(MsprofReportAdditionalInfo) NPU_SIM_REFUSES(MsprofReportApi)
+NPU_SIM_REFUSES(MsprofReportCompactInfo)
 
 // Device binaries
 NPU_SIM_REFUSES(aclrtBinaryGetFunction) NPU_SIM_REFUSES(aclrtBinaryLoadFromData)

@@ -1,0 +1,67 @@
+// What both lanes register, and the function that Python calls to have it done.
+#include <ATen/native/DispatchStub.h>
+#include <ATen/native/transformers/attention.h>
+#include <ATen/ops/_fused_sdp_choice.h>
+#include <c10/core/DeviceGuard.h>
+
+#include "device/kernel/host_memory.h"
+#include "device/kernel/kernel.h"
+#include "device/kernel/lane.h"
+
+namespace npu::device {
+namespace {
+
+// For host kernels that are not aten operators.
+std::vector<int64_t> host_addresses(const std::vector<at::Tensor>& tensors) {
+  std::vector<int64_t> addresses;
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK(tensor.is_privateuseone(), "Expected a tensor on an NPU, not on ", tensor.device());
+    lane().require_plain_layout(tensor);
+    const c10::DeviceGuard guard(tensor.device());
+    const c10::Storage& storage = tensor.storage();
+    const void* bytes = storage.mutable_data();
+    drain_current_stream();
+    const auto base = reinterpret_cast<int64_t>(host_address(bytes, storage.nbytes()));
+    addresses.push_back(base + (tensor.storage_offset() * tensor.element_size()));
+  }
+  return addresses;
+}
+
+// Some of these replace torch_npu's kernels, on purpose.
+class IgnoreWarnings final : public c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+void register_everything() {
+  IgnoreWarnings handler;
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
+  install_redirecting_allocator();
+  register_lane();
+
+  torch::Library& aten = new_library("aten", c10::DispatchKey::PrivateUse1);
+  aten.impl("copy_", TORCH_FN(copy_into));
+  aten.impl("native_dropout", torch::CppFunction::makeFromBoxedFunction<run_without_aliasing>());
+  // Attention then takes the CPU's fused path, and gives the CPU's results.
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::_fused_sdp_choice);
+
+  auto* own = new torch::Library(torch::Library::FRAGMENT, "npu_strategy", {}, __FILE__, __LINE__);
+  own->def("host_addresses(Tensor[] tensors) -> int[]",
+           torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, &host_addresses));
+}
+
+}  // namespace
+}  // namespace npu::device
+
+// Returns null, or why it failed.
+extern "C" __attribute__((visibility("default"))) const char* npu_strategy_register() {
+  static std::string failure;
+  try {
+    npu::device::register_everything();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  return failure.c_str();
+}

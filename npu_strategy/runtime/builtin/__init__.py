@@ -1,0 +1,52 @@
+"""The built-in lane: our own ``npu`` device, for when torch_npu is not installed."""
+
+import sys
+
+import torch
+
+from npu_strategy.errors import NPUUnavailableError
+from npu_strategy.runtime import decompositions, device_parts
+from npu_strategy.runtime.builtin import amp, lazy, memory, module, random
+
+
+def register(*, after_other_work: bool) -> None:
+    """Register all of the device with torch. Half of it would break CPU training too."""
+    if (owner := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise NPUUnavailableError(
+            f"torch has room for one out-of-tree device, and {owner!r} has taken it. "
+            "Use an environment without that backend, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    library = device_parts.load(device_parts.builtin_device())
+    torch.utils.rename_privateuse1_backend("npu")
+    device_parts.register(library)
+    torch._register_device_module("npu", module)
+    sys.modules.update(
+        {"torch.npu.amp": amp, "torch.npu.memory": memory, "torch.npu.random": random}
+    )
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    decompositions.register()
+    if after_other_work:
+        _forget_cached_detection()
+        lazy.call_at_start(_check_autograd_knows_the_device)
+
+
+def _forget_cached_detection() -> None:
+    for name, probe in (
+        ("accelerate.utils.imports", "is_npu_available"),
+        ("transformers.utils.import_utils", "is_torch_npu_available"),
+    ):
+        if name in sys.modules:
+            getattr(sys.modules[name], probe).cache_clear()
+
+
+def _check_autograd_knows_the_device() -> None:
+    # Autograd counts devices once, in the first backward pass of the process.
+    with torch.inference_mode(False), torch.enable_grad():
+        last = torch.ones((), device=f"npu:{module.device_count() - 1}", requires_grad=True)
+        try:
+            last.neg().backward()
+        except RuntimeError as error:
+            raise NPUUnavailableError(
+                "A backward pass ran before npu_strategy.configure(), and autograd cannot learn of "
+                "a device afterwards. Call configure() first, or set NPU_STRATEGY_CONFIG."
+            ) from error

@@ -1,0 +1,106 @@
+"""What the layers above ask of the device, whoever provides it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from npu_strategy import _hook
+from npu_strategy.errors import NPUUnavailableError
+from npu_strategy.runtime import startup
+from npu_strategy.runtime.diagnosis import Lane
+from npu_strategy.runtime.installation import Installation
+
+if TYPE_CHECKING:
+    import torch
+
+# NCHW, NHWC, ND and NCDHW. The others are tiled and padded.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+_ND_FORMAT = 2
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    #: Host code can reach device memory, through :func:`host_addresses`.
+    host_kernels: bool
+    hccl: bool
+    bfloat16: bool
+
+
+def is_available() -> bool:
+    """Whether an NPU can be used. Starts none, and raises only for a broken named configuration."""
+    if _hook.is_configured():
+        startup.attach()
+    elif Installation.find().torch_npu is None:
+        return False
+    try:
+        startup.require()
+    except (NPUUnavailableError, ImportError):
+        return False
+    return True
+
+
+def device_count() -> int:
+    return int(_npu().device_count()) if is_available() else 0
+
+
+def describe() -> str:
+    """Says what the devices are, and plainly if they are simulated. Starts none."""
+    startup.require()
+    lane = startup.lane()
+    if lane is Lane.ASCEND:
+        return f"Ascend NPU ({lane.value})"
+    return f"simulated {startup.config().sim.chip} ({lane.value})"
+
+
+def capabilities() -> Capabilities:
+    from npu_strategy import _C
+
+    startup.start()
+    return Capabilities(
+        host_kernels=hasattr(sys.modules["torch"].ops.npu_strategy, "host_addresses"),
+        hccl=_C.has_function("HcclCommInitAll"),
+        bfloat16=_npu().is_bf16_supported(),
+    )
+
+
+def raw_stream(stream: Any) -> int:
+    """The ACL handle of a ``torch.npu.Stream``. Read it just before each submission.
+
+    Reading it empties torch_npu's task queue, but only that of the current device.
+    """
+    with _npu().device(stream.device_index):
+        handle = int(stream.npu_stream)
+    if handle == 0:
+        raise RuntimeError(
+            f"Work queued earlier on npu:{stream.device_index} has failed. "
+            "Set ASCEND_LAUNCH_BLOCKING=1 to see the error where it happens."
+        )
+    return handle
+
+
+def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if address and strides describe its bytes, otherwise a copy where they do."""
+    torch_npu = sys.modules.get("torch_npu")
+    format_of = getattr(torch_npu, "get_npu_format", None)
+    if torch_npu is None or format_of is None or tensor.device.type != "npu":
+        return tensor
+    if int(format_of(tensor)) in _PLAIN_FORMATS:
+        return tensor
+    converted: torch.Tensor = torch_npu.npu_format_cast(tensor, _ND_FORMAT)
+    return converted
+
+
+def host_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Wait for the tensors' current streams, and return where the host finds their first elements.
+
+    Needs the capability ``host_kernels``. Allocate outputs first: new memory may be in use until then.
+    """
+    addresses: list[int] = sys.modules["torch"].ops.npu_strategy.host_addresses(tensors)
+    return addresses
+
+
+def _npu() -> Any:
+    return sys.modules["torch"].npu

@@ -1,0 +1,25 @@
+"""The test process runs on the preset `sim`, in whichever lane the environment gives."""
+
+import os
+
+import pytest
+
+import npu_strategy
+
+for name in list(os.environ):
+    if name.startswith(("NPU_SIM_", "NPU_STRATEGY_CONFIG", "NPU_STRATEGY_APPLIED", "ASCEND_")):
+        del os.environ[name]
+npu_strategy.configure("sim")
+
+from tests.support import simulator  # noqa: E402
+from tests.support.lanes import LANE  # noqa: E402
+
+
+def pytest_report_header():
+    return f"lane: {LANE.value}"
+
+
+@pytest.fixture(autouse=True)
+def _no_faults_left_behind():
+    yield
+    simulator.clear_faults()
