@@ -6,4 +6,5 @@ PYBIND11_MODULE(_C, module) {
   pybind11::register_exception<npu::cann::Error>(module, "CannError", PyExc_RuntimeError);
   npu::python::bind_runtime(module);
   npu::python::bind_memory(module);
+  npu::python::bind_comm(module);
 }
