@@ -68,7 +68,10 @@ Device& Runtime::device_of(ContextHandle context) {
 }
 
 Device& Runtime::current_device() {
-  require_initialized();
+  // Before aclInit the thread merely has no device. torch_npu asks then, and relies on that code.
+  if (phase == Phase::kFinalized) {
+    require_initialized();
+  }
   if (thread_device == nullptr && default_device >= 0) {
     thread_device = &device(default_device);
     ++thread_device->references;
