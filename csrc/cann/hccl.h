@@ -50,6 +50,27 @@ struct RootInfo {  // HcclRootInfo
   char bytes[4108];
 };
 
+// HcclCommConfig, up to the last field that we use. The header tells the library how long it is.
+struct CommConfig {
+  static constexpr uint32_t kNotSet = 0xFFFFFFFF;
+
+  size_t size = sizeof(CommConfig);
+  uint32_t magic = 0xF0F0F0F0;  // HCCL_COMM_CONFIG_MAGIC_WORD
+  uint32_t version = 8;
+  uint64_t reserved = 0;
+  uint32_t buffer_mib = kNotSet;      // hcclBufferSize
+  uint32_t deterministic = kNotSet;   // hcclDeterministic
+  char name[128] = {};                // hcclCommName
+  char user_information[128] = {};    // hcclUdi
+  uint32_t expansion_mode = 0;        // hcclOpExpansionMode
+  uint32_t traffic_class = kNotSet;   // hcclRdmaTrafficClass
+  uint32_t service_level = kNotSet;   // hcclRdmaServiceLevel
+  uint32_t world_rank = 0;            // hcclWorldRankID
+  uint64_t job = 0;                   // hcclJobID
+  uint8_t graph_zero_copy = 0;        // aclGraphZeroCopyEnable
+  uint32_t exec_timeout_s = kNotSet;  // hcclExecTimeOut
+};
+
 enum Direction : int {
   kSend = 0,     // HCCL_SEND
   kReceive = 1,  // HCCL_RECV
@@ -70,6 +91,8 @@ struct SendRecvItem {  // HcclSendRecvItem
   X(HcclStatus, HcclCommInitAll, (uint32_t, int32_t*, CommHandle*))                               \
   X(HcclStatus, HcclGetRootInfo, (RootInfo*))                                                     \
   X(HcclStatus, HcclCommInitRootInfo, (uint32_t, const RootInfo*, uint32_t, CommHandle*))         \
+  X(HcclStatus, HcclCommInitRootInfoConfig,                                                       \
+    (uint32_t, const RootInfo*, uint32_t, const CommConfig*, CommHandle*))                        \
   X(HcclStatus, HcclCommDestroy, (CommHandle))                                                    \
   X(HcclStatus, HcclGetCommAsyncError, (CommHandle, HcclStatus*))                                 \
   X(HcclStatus, HcclBroadcast, (void*, uint64_t, DataType, uint32_t, CommHandle, StreamHandle))   \

@@ -6,11 +6,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from npu_strategy.runtime import sync_batch_norm
+
 # Registrations last as long as their library.
 _libraries: list[torch.library.Library] = []
 
 
 def register() -> None:
+    for operator, function in sync_batch_norm.OPERATORS.items():
+        implement(operator, function)
     implement("aten::_thnn_fused_lstm_cell", _lstm_cell)
     implement("aten::_thnn_fused_gru_cell", _gru_cell)
     # nn.TransformerEncoder asks this before it packs a batch into a nested tensor. There are none

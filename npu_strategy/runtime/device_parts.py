@@ -47,6 +47,11 @@ def builtin_device() -> Part:
     return torch_part("device", "the simulated npu device", sources, links=links)
 
 
+def process_group() -> Part:
+    sources = ("device/process_group/all.cpp",)
+    return torch_part("process-group", "the hccl process group", sources, links=(libraries.CORE,))
+
+
 def vendor_kernels() -> Part:
     return torch_part(
         "vendor-kernels",

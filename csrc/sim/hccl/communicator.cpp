@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <limits>
 #include <ranges>
 #include <utility>
@@ -22,8 +23,14 @@ Timeout connect_timeout() {
       environment_number("NPU_SIM_CONNECT_TIMEOUT_MS", seconds * 1000, 1, kLargest));
 }
 
-Timeout exec_timeout() {
-  const uint64_t seconds = environment_number("HCCL_EXEC_TIMEOUT", 1836, 0, kLargest);
+uint64_t setting(uint32_t configured, const char* variable, uint64_t fallback, uint64_t lowest) {
+  return configured == CommConfig::kNotSet
+             ? environment_number(variable, fallback, lowest, kLargest)
+             : configured;
+}
+
+Timeout exec_timeout(const CommConfig& config) {
+  const uint64_t seconds = setting(config.exec_timeout_s, "HCCL_EXEC_TIMEOUT", 1836, 0);
   return seconds == 0 ? Timeout() : std::chrono::seconds(seconds);
 }
 
@@ -40,11 +47,11 @@ int hccl_code(int code) {
 }  // namespace
 
 Communicator::Communicator(Runtime& runtime, Device& device, std::shared_ptr<Group> shared,
-                           uint32_t rank, uint32_t ranks, std::optional<uint32_t> buffer_mib)
+                           uint32_t rank, uint32_t ranks, const CommConfig& config)
     : runtime(runtime), device(device), group(std::move(shared)), rank(rank), ranks(ranks) {
   try {
     connect_timeout_ = connect_timeout();
-    exec_timeout_ = exec_timeout();
+    exec_timeout_ = exec_timeout(config);
     uint32_t agreed = 0;
     if (!group->board().ranks.compare_exchange_strong(agreed, ranks) && agreed != ranks) {
       fail(kHcclBadParameter, "it expects ", ranks, " ranks, but another expects ", agreed);
@@ -54,9 +61,7 @@ Communicator::Communicator(Runtime& runtime, Device& device, std::shared_ptr<Gro
       fail(kHcclBadParameter, "process ", holder, " already has that rank");
     }
     group->mark_alive(rank);
-    const uint64_t mib =
-        buffer_mib ? *buffer_mib : environment_number("HCCL_BUFFSIZE", 200, 1, kLargest);
-    charged_ = 2 * (mib << 20);
+    charged_ = 2 * (setting(config.buffer_mib, "HCCL_BUFFSIZE", 200, 1) << 20);
     device.charge(charged_);
   } catch (const Failure& failure) {
     break_with({failure.code(), text("rank ", rank, " cannot join: ", failure.what())});
@@ -179,6 +184,8 @@ void Communicator::submit(Stream& stream, const Call& call,
           {hccl_code(failure.code()),
            text("rank ", self->rank, " failed in ", call.describe(), ": ", failure.what())});
       const Failure first = self->group->failure().value_or(failure);
+      // torch_npu reports only the code of a failed task. On hardware the reason is in CANN's log.
+      std::fprintf(stderr, "[simulator] HCCL, rank %u: %s\n", self->rank, first.what());
       fail(first.code() == kHcclTimeout ? kRtWaitTimeout : kRtInternalError, first.what());
     }
     ++self->finished_;
@@ -243,9 +250,11 @@ void Communicator::wait(const std::function<std::string()>& what, const Stream* 
       missing += text(missing.empty() ? "rank " : ", rank ", peer);
     }
     if (timeout && !missing.empty() && Clock::now() - start > *timeout) {
-      give_up(kHcclTimeout, missing, " did not arrive within ",
-              std::chrono::duration<double>(*timeout).count(), " s (",
-              stream == nullptr ? "HCCL_CONNECT_TIMEOUT" : "HCCL_EXEC_TIMEOUT", ")");
+      give_up(
+          kHcclTimeout, missing, " did not arrive within ",
+          std::chrono::duration<double>(*timeout).count(), " s (",
+          stream == nullptr ? "HCCL_CONNECT_TIMEOUT" : "HCCL_EXEC_TIMEOUT, or the group's timeout",
+          ")");
     }
   }
 }

@@ -17,9 +17,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // Tells whether the wait for a rank is over.
   using Arrived = std::function<bool(uint32_t)>;
 
-  // Takes the seat and the device memory. No `buffer_mib` means HCCL_BUFFSIZE.
+  // Takes the seat and the device memory. What `config` leaves out comes from the environment.
   Communicator(Runtime& runtime, Device& device, std::shared_ptr<Group> group, uint32_t rank,
-               uint32_t ranks, std::optional<uint32_t> buffer_mib = std::nullopt);
+               uint32_t ranks, const CommConfig& config = {});
   ~Communicator() { leave(); }
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;

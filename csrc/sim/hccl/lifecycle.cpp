@@ -14,12 +14,6 @@ using hccl::communicators;
 using hccl::Group;
 using hccl::hccl_entry;
 
-// The start of HcclCommConfig, as far as HcclGetCommConfigCapability promises to read it.
-struct CommConfig {
-  char header[24];
-  uint32_t buffer_mib;
-};
-constexpr uint32_t kNotSet = 0xFFFFFFFF;
 constexpr size_t kNameLength = 128;
 
 // Boards from HcclGetRootInfo, held open until their ranks have met.
@@ -63,7 +57,7 @@ void check_rank_count(uint32_t ranks) {
 }
 
 void join(Runtime& runtime, uint32_t ranks, const RootInfo* info, uint32_t rank,
-          std::optional<uint32_t> buffer_mib, CommHandle* handle) {
+          const CommConfig& config, CommHandle* handle) {
   require_pointer(info, "rootInfo", kHcclNullPointer);
   require_pointer(handle, "comm", kHcclNullPointer);
   check_rank_count(ranks);
@@ -73,7 +67,7 @@ void join(Runtime& runtime, uint32_t ranks, const RootInfo* info, uint32_t rank,
   Device& device = runtime.current_device();
   const auto group = invitations().open(*info);
   // After a failure the invitation stays, so that a late rank can still read the reason.
-  const auto self = std::make_shared<Communicator>(runtime, device, group, rank, ranks, buffer_mib);
+  const auto self = std::make_shared<Communicator>(runtime, device, group, rank, ranks, config);
   self->meet();
   invitations().withdraw(group);
   *handle = communicators().add(self);
@@ -127,25 +121,28 @@ HcclStatus HcclGetRootInfo(RootInfo* info) {
 
 HcclStatus HcclCommInitRootInfo(uint32_t ranks, const RootInfo* info, uint32_t rank,
                                 CommHandle* handle) {
-  return hccl_entry(
-      __func__, [&](Runtime& runtime) { join(runtime, ranks, info, rank, std::nullopt, handle); });
+  return hccl_entry(__func__,
+                    [&](Runtime& runtime) { join(runtime, ranks, info, rank, {}, handle); });
 }
 
-NPU_SIM_EXPORT HcclStatus HcclCommInitRootInfoConfig(uint32_t ranks, const RootInfo* info,
-                                                     uint32_t rank, const void* config,
-                                                     CommHandle* handle) {
+HcclStatus HcclCommInitRootInfoConfig(uint32_t ranks, const RootInfo* info, uint32_t rank,
+                                      const CommConfig* given, CommHandle* handle) {
   return hccl_entry(__func__, [&](Runtime& runtime) {
-    require_pointer(config, "config", kHcclNullPointer);
-    const uint32_t mib = static_cast<const CommConfig*>(config)->buffer_mib;
-    if (mib == 0) {
+    require_pointer(given, "config", kHcclNullPointer);
+    CommConfig config;
+    if (given->magic != config.magic) {
+      fail(kHcclBadParameter, "the config was not prepared by HcclCommConfigInit");
+    }
+    std::memcpy(&config, given, std::min(given->size, sizeof config));
+    if (config.buffer_mib == 0) {
       fail(kHcclBadParameter, "hcclBufferSize must be at least 1");
     }
-    join(runtime, ranks, info, rank, mib == kNotSet ? std::nullopt : std::optional(mib), handle);
+    join(runtime, ranks, info, rank, config, handle);
   });
 }
 
-// The buffer size and determinism. Reductions here are deterministic whatever is asked.
-NPU_SIM_EXPORT uint32_t HcclGetCommConfigCapability() { return 2; }
+// The fields up to the execution timeout. Only it and the buffer size change anything here.
+NPU_SIM_EXPORT uint32_t HcclGetCommConfigCapability() { return 9; }
 
 HcclStatus HcclCommDestroy(CommHandle handle) {
   return hccl_entry(__func__, [&](Runtime&) {

@@ -6,7 +6,7 @@ import torch
 
 from npu_strategy.errors import NPUUnavailableError
 from npu_strategy.runtime import decompositions, device_parts
-from npu_strategy.runtime.builtin import amp, lazy, memory, module, random
+from npu_strategy.runtime.builtin import amp, distributed, lazy, memory, module, random
 
 
 def register(*, after_other_work: bool) -> None:
@@ -25,6 +25,7 @@ def register(*, after_other_work: bool) -> None:
     )
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     decompositions.register()
+    distributed.register()
     if after_other_work:
         _forget_cached_detection()
         lazy.call_at_start(_check_autograd_knows_the_device)

@@ -1,0 +1,74 @@
+"""torch.distributed's ``hccl`` backend in the built-in lane."""
+
+import atexit
+import ctypes
+import math
+import os
+import socket
+import sys
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from npu_strategy._build import build
+from npu_strategy.runtime import device_parts
+from npu_strategy.runtime.builtin import module as npu
+
+_LONGEST_TIMEOUT = 2**31 - 1
+
+
+def register() -> None:
+    """Name the backend. It is compiled when the first group is made."""
+    if dist.is_available():
+        dist.Backend.register_backend("hccl", _create, devices=["npu"])
+        dist.is_hccl_available = lambda: True  # type: ignore[attr-defined]
+
+
+def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    on_one_host, between_hosts = _factories()
+    store = _fresh(store, size)
+    store.set(f"host/{rank}", _host())
+    if len({store.get(f"host/{peer}") for peer in range(size)}) > 1:
+        return between_hosts(dist.ProcessGroupGloo(store, rank, size, timeout))
+    return on_one_host(store, rank, size, _exec_timeout(timeout))
+
+
+@cache
+def _factories() -> Any:
+    entry = ctypes.PyDLL(str(build(device_parts.process_group()))).npu_strategy_backend_factories
+    entry.restype = ctypes.py_object
+    atexit.register(_finish_queued_work)
+    return entry()
+
+
+def _fresh(store: dist.Store, size: int) -> dist.Store:
+    """Keys that no earlier group has used. torchrun's store outlives both groups and restarts."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    generation = (store.add(f"{attempt}/arrivals", 1) - 1) // size
+    return dist.PrefixStore(f"{attempt}/{generation}", store)
+
+
+def _host() -> str:
+    """Equal for processes that can share memory, and that were not launched as separate nodes."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    machine = boot.read_text() if boot.exists() else socket.gethostname()
+    namespaces = [Path("/proc/self/ns", kind).stat().st_ino for kind in ("pid", "net")]
+    nodes = [os.environ.get(name) for name in ("GROUP_RANK", "NODE_RANK", "SLURM_NODEID")]
+    return repr((machine, namespaces, next(filter(None, nodes), "0")))
+
+
+def _exec_timeout(timeout: timedelta) -> int:
+    """As under torch_npu, a collective fails at the group's timeout or at HCCL's, if sooner."""
+    written = os.environ.get("HCCL_EXEC_TIMEOUT") or "1836"
+    if not written.isdecimal():
+        raise ValueError(f"HCCL_EXEC_TIMEOUT={written} is not a whole number of seconds.")
+    return min(max(math.ceil(timeout.total_seconds()), 1), int(written) or _LONGEST_TIMEOUT)
+
+
+def _finish_queued_work() -> None:
+    # Peers may still be reading from this process. After a crash they should fail instead.
+    if dist.is_initialized() and npu.is_initialized() and not hasattr(sys, "last_value"):
+        npu.synchronize()
