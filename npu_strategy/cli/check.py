@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from npu_strategy.config.activation import preview
+    from npu_strategy.config.activation import examine
     from npu_strategy.config.editors import json_schema
 
     if arguments.schema:
@@ -45,7 +45,7 @@ def execute(arguments: argparse.Namespace) -> int:
     source = options.source(arguments)
     if arguments.config is None and source == "{}":
         raise UserError("nothing to check; name a file or a preset, as in: npu-strategy check sim")
-    report = _report(preview(source, options.overrides(arguments)))
+    report = _report(examine(source, options.overrides(arguments)))
     if arguments.json:
         print_json(report)
     else:
@@ -84,7 +84,7 @@ def _print(report: dict[str, Any]) -> None:
         rows = [(name, f"{kind} device {device}") for name, device in report["devices"].items()]
     print_table("Devices", rows)
     print_table("Environment", report["environment"].items())
-    print_table("Notes", ([note] for note in report["notes"]), styles=["yellow"])
+    print_table("Notes", ([note] for note in report["notes"]), style="yellow")
 
 
 def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -10,10 +10,8 @@ def print_json(data: object) -> None:
     print(json.dumps(data, indent=2))
 
 
-def print_table(
-    title: str, rows: Iterable[Sequence[str]], styles: Sequence[str] = ("cyan", "", "dim")
-) -> None:
-    """Prints nothing if there are no rows. Cells are literal text, and in a pipe never wrap."""
+def print_table(title: str, rows: Iterable[Sequence[str]], style: str = "cyan") -> None:
+    """Cells are literal text, and in a pipe never wrap. ``style`` is that of the first column."""
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -23,8 +21,9 @@ def print_table(
         table.add_row(*map(Text, row))
     if not table.row_count:
         return
-    for column, style in zip(table.columns, styles, strict=False):
-        column.style, column.overflow = style, "fold"
+    table.columns[0].style = style
+    for column in table.columns:
+        column.overflow = "fold"
     width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else 100_000
     console = Console(width=width)
     with console.capture() as captured:

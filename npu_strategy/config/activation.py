@@ -67,7 +67,12 @@ def active() -> Config | None:
 
 
 def preview(source: Source, arguments: Sequence[Override] = ()) -> Plan:
-    """What ``source`` comes to in this environment. Changes nothing."""
+    """What :func:`activate` would do. Changes nothing."""
+    return _prepare(source, arguments)[0]
+
+
+def examine(source: Source, arguments: Sequence[Override] = ()) -> Plan:
+    """Like :func:`preview`, but reads ``source`` even if this process has inherited it."""
     environ = dict(os.environ)
     if record := _read_record(environ):
         _undo(record, environ, keep_mask=_identify(source)[0] != record.name)

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from npu_strategy.config import values
 from npu_strategy.config.devices import MAX_DEVICES
-from npu_strategy.config.section import Parsed, Section, Symbol, between, seconds
+from npu_strategy.config.section import Parsed, Section, between, seconds
 
 FIRST_GENERATION = tuple(f"Ascend910{model}" for model in ("A", "B", "ProA", "ProB", "PremiumA"))
 CHIPS = (
@@ -30,10 +30,16 @@ def _chip(value: object) -> str:
     return values.choice(name, CHIPS)
 
 
+def _function(value: object) -> str:
+    return "*" if value == "*" else values.symbol(value)
+
+
 class Fault(Section):
     """Fails or delays calls of one ACL or HCCL function."""
 
-    function: Symbol = Field(description="Its C name, such as aclrtMalloc.")
+    function: Annotated[str, Parsed(_function, type="string")] = Field(
+        description="Its C name, such as aclrtMalloc; '*' is every function."
+    )
     nth: Annotated[int, between(1, 2**31 - 1)] = Field(
         default=1, description="The first call affected."
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from npu_strategy.config import activate, active, devices, load
-from npu_strategy.config.activation import preview
+from npu_strategy.config.activation import examine, preview
 from npu_strategy.config.plan import Override
 from tests.config.support import CONFIGS, new_process, refusal
 
@@ -173,7 +173,8 @@ def test_an_edited_file_is_read_again_here_but_not_in_children(write):
     first = activate(write("devices: [1]"))
     write("devices: [2]")
     with new_process():
-        assert active() == activate("job.yaml") == first
+        assert active() == preview("job.yaml").config == activate("job.yaml") == first
+        assert examine("job.yaml").physical == (2,)
     assert activate("job.yaml").devices == (2,)
 
 
@@ -205,7 +206,7 @@ def test_a_mapping_with_a_relative_path_is_the_same_from_another_directory():
 def test_the_command_line_inside_a_job_neither_widens_nor_narrows_again(write):
     activate(write("devices: [3, 1]"))
     with new_process():
-        assert preview("job.yaml").physical == (1, 3)
+        assert examine("job.yaml").physical == (1, 3)
         activate("job.yaml", [Override(("hccl", "buffer_size"), "10", "--set")])
         assert (os.environ[MASK], os.environ["HCCL_BUFFSIZE"]) == ("1,3", "10")
     with new_process():

@@ -1,0 +1,118 @@
+"""Starts the devices in a child process, which a broken torch or driver is free to take down.
+
+The child appends a line of JSON to a file after each step, so what it learnt survives it.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from npu_strategy.errors import UserError
+
+
+@dataclass
+class Outcome:
+    torch_imports: bool = False
+    devices: list[dict[str, Any]] = field(default_factory=list)
+    capabilities: dict[str, bool] | None = None
+    #: What went wrong, as the end of a sentence.
+    failure: str | None = None
+    #: One of our own messages, which names its fix.
+    refusal: str | None = None
+
+
+def examine(*, start_devices: bool, timeout: float) -> Outcome:
+    """Imports torch, and then starts the devices under the active configuration if asked."""
+    environ = dict(os.environ)
+    if not start_devices:
+        environ.update(NPU_STRATEGY_CONFIG="", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+    with tempfile.TemporaryDirectory() as directory:
+        report, log = Path(directory, "report"), Path(directory, "log")
+        report.touch()
+        with log.open("wb") as output:
+            command = [sys.executable, "-m", __name__, str(report), str(int(start_devices))]
+            child = subprocess.Popen(
+                command, env=environ, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
+        status = _wait(child, timeout)
+        facts = [json.loads(line) for line in report.read_text().split("\n")[:-1]]
+        outcome = Outcome(**{key: value for fact in facts for key, value in fact.items()})
+        last_words = log.read_text(errors="replace").strip().splitlines()[-2:]
+    finished = outcome.capabilities is not None if start_devices else outcome.torch_imports
+    if not (outcome.failure or outcome.refusal) and (status != 0 or not finished):
+        said = f", after printing: {' '.join(last_words)[-500:]}" if last_words else ""
+        outcome.failure = _describe_end(status, timeout) + said
+    return outcome
+
+
+def _wait(child: subprocess.Popen[bytes], timeout: float) -> int | None:
+    try:
+        return child.wait(timeout)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        child.kill()
+        # A process that is stuck in the driver may not even die.
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(2)
+
+
+def _describe_end(status: int | None, timeout: float) -> str:
+    if status is None:
+        return f"did not finish within {timeout:g} s"
+    if status < 0:
+        return f"killed the process ({signal.strsignal(-status)})"
+    return f"ended the process with exit code {status}"
+
+
+def _steps(start_devices: bool) -> Iterator[dict[str, Any]]:
+    import torch
+
+    yield {"torch_imports": True}
+    if not start_devices:
+        return
+    from npu_strategy import runtime
+
+    runtime.start()
+    npu = torch.get_device_module("npu")
+    devices = []
+    for index in range(npu.device_count()):
+        npu.set_device(index)  # torch_npu starts with no context, and asks without making one.
+        free, total = npu.mem_get_info(index)
+        chip = npu.get_device_name(index)
+        devices.append({"name": f"npu:{index}", "chip": chip, "memory": total, "free": free})
+        yield {"devices": devices}
+    yield {"capabilities": asdict(runtime.capabilities())}
+
+
+def _blame(error: BaseException) -> dict[str, str]:
+    """torch wraps what goes wrong in a backend, so the first cause says the most."""
+    while not isinstance(error, UserError):
+        earlier = error.__cause__ if error.__suppress_context__ else error.__context__
+        if earlier is None:
+            break
+        error = earlier
+    if isinstance(error, UserError):
+        return {"refusal": str(error)}
+    return {"failure": f"raised {type(error).__name__}: {' '.join(str(error).split())[:1000]}"}
+
+
+def _report(path: Path, start_devices: bool) -> None:
+    with path.open("a", buffering=1) as report:
+        try:
+            for fact in _steps(start_devices):
+                print(json.dumps(fact), file=report)
+        except Exception as error:
+            print(json.dumps(_blame(error)), file=report)
+
+
+if __name__ == "__main__":
+    _report(Path(sys.argv[1]), sys.argv[2] == "1")
