@@ -1,0 +1,154 @@
+"""Fused kernels on CPU tensors, beside the same operators in eager torch and under Inductor."""
+
+import argparse
+import itertools
+import statistics
+import time
+
+import torch
+
+from benchmarks.harness import keep_freed_memory, race, report
+from npu_strategy import fusion
+
+ROWS, COLUMNS = 4096, 1024
+EPS, BETA1, BETA2, DECAY = 1e-6, 0.9, 0.999, 0.01
+
+
+def matrices(k, count):
+    return [k.load([-1, -1], fusion.float32) for _ in range(count)]
+
+
+def swiglu(gate, up):
+    return gate * torch.sigmoid(gate) * up
+
+
+def build_swiglu(k):
+    gate, up = matrices(k, 2)
+    k.store(k.mul(k.mul(gate, k.sigmoid(gate)), up))
+
+
+def add_rms_norm(x, residual, weight):
+    h = x + residual
+    return h * torch.rsqrt((h * h).mean(-1, keepdim=True) + EPS) * weight
+
+
+def build_add_rms_norm(k):
+    h = k.add(*matrices(k, 2))
+    scale = k.rsqrt(k.add(k.mean(k.mul(h, h), [-1], True), EPS))
+    k.store(k.mul(k.mul(h, scale), k.load([-1], fusion.float32)))
+
+
+def softmax(x):
+    e = torch.exp(x - x.amax(-1, keepdim=True))
+    return e / e.sum(-1, keepdim=True)
+
+
+def build_softmax(k):
+    (x,) = matrices(k, 1)
+    e = k.exp(k.sub(x, k.max(x, [-1], True)))
+    k.store(k.div(e, k.sum(e, [-1], True)))
+
+
+def adamw(p, g, m, v, lr, correction1, correction2):
+    m = m * BETA1 + g * (1 - BETA1)
+    v = v * BETA2 + g * g * (1 - BETA2)
+    update = m * correction1 / (torch.sqrt(v * correction2) + EPS) + p * DECAY
+    return p - update * lr, m, v
+
+
+def build_adamw(k):
+    p, g, m, v = matrices(k, 4)
+    lr, correction1, correction2 = (k.scalar(fusion.float32) for _ in range(3))
+    m = k.add(k.mul(m, BETA1), k.mul(g, 1 - BETA1))
+    v = k.add(k.mul(v, BETA2), k.mul(k.mul(g, g), 1 - BETA2))
+    step = k.div(k.mul(m, correction1), k.add(k.sqrt(k.mul(v, correction2)), EPS))
+    for result in (k.sub(p, k.mul(k.add(step, k.mul(p, DECAY)), lr)), m, v):
+        k.store(result)
+
+
+# The eager function, the builder, and the inputs for a shape.
+CASES = {
+    "SwiGLU": (swiglu, build_swiglu, lambda *s: [torch.randn(s), torch.randn(s)]),
+    "residual + RMSNorm": (
+        add_rms_norm,
+        build_add_rms_norm,
+        lambda *s: [torch.randn(s), torch.randn(s), torch.randn(s[1])],
+    ),
+    "softmax": (softmax, build_softmax, lambda *s: [torch.randn(s)]),
+    "AdamW": (
+        adamw,
+        build_adamw,
+        lambda *s: [*(torch.randn(s) for _ in range(3)), torch.rand(s), 1e-3, 1.5, 20.0],
+    ),
+}
+
+
+def build(builder):
+    return fusion.kernel(dyn_shape=True)(builder)
+
+
+def seconds(function, *arguments):
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def throughput(eager, builder, make_inputs, rounds):
+    inputs = make_inputs(ROWS, COLUMNS)
+    fused, compiled = build(builder), torch.compile(eager, dynamic=False)
+    torch.testing.assert_close(fused(*inputs), eager(*inputs))
+    torch.testing.assert_close(compiled(*inputs), eager(*inputs))
+    # Each contender finds the cache as the one before left it, so both orders are timed.
+    contenders = {
+        "eager": lambda: eager(*inputs),
+        "inductor": lambda: compiled(*inputs),
+        "fused": lambda: fused(*inputs),
+    }
+    runs = [race(dict(order), rounds=rounds) for order in _both_ways(contenders.items())]
+    times = {n: statistics.median(s for run in runs for s in run[n].samples) for n in contenders}
+    return [
+        *(f"{time * 1e3:.2f} ms" for time in times.values()),
+        f"{times['eager'] / times['fused']:.2f}x",
+        f"{times['inductor'] / times['fused']:.2f}x",
+    ]
+
+
+def _both_ways(items):
+    return list(items), list(items)[::-1]
+
+
+def latency(builder, make_inputs):
+    """Whole calls on tiny tensors, so each figure also holds the checks and the allocation."""
+    small = make_inputs(2, 8)
+    built = [seconds(lambda: build(builder)(*small)) for _ in range(50)]
+    fused = build(builder)
+    fused(*small)
+    shapes = itertools.product(range(2, 12), range(20, 40))
+    fresh = [seconds(fused, *inputs) for inputs in [make_inputs(*shape) for shape in shapes]]
+    repeated = [seconds(fused, *small) for _ in range(200)]
+    return [f"{statistics.median(times) * 1e3:.3f} ms" for times in (built, fresh, repeated)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=40)
+    rounds = parser.parse_args().rounds
+    keep_freed_memory()
+    torch.manual_seed(0)
+    on = f"CPU tensors, {torch.get_num_threads()} threads"
+    report(
+        f"{ROWS}x{COLUMNS} float32, medians",
+        ["kernel", "eager", "Inductor", "fused", "speed / eager", "speed / Inductor"],
+        [[name, *throughput(*case, rounds)] for name, case in CASES.items()],
+        on,
+    )
+    report(
+        "Latency, medians",
+        ["kernel", "build and first call", "call with a new shape", "call with a known shape"],
+        [[name, *latency(*case[1:])] for name, case in CASES.items()],
+        on,
+    )
+
+
+if __name__ == "__main__":
+    main()
