@@ -23,7 +23,15 @@ _AFTER_IF_CONFIGURED = {
     "torch": ("runtime.startup", "attach"),
     "torch_npu": ("runtime.startup", "attach"),
 }
-_AFTER: "dict[str, tuple[str, ...]]" = {}
+_AFTER: "dict[str, tuple[str, ...]]" = {
+    f"{namespace}.{connector}": ("lightning", "register", namespace)
+    for namespace, connector in (
+        ("pytorch_lightning", "trainer.connectors.accelerator_connector"),
+        ("lightning.pytorch", "trainer.connectors.accelerator_connector"),
+        ("lightning_fabric", "connector"),
+        ("lightning.fabric", "connector"),
+    )
+}
 
 
 def install() -> None:

@@ -1,0 +1,13 @@
+"""The NPU accelerator, strategies and precision plug-in for `lightning.fabric`.
+
+The source files are those of the sibling `lightning_fabric`, loaded a second time under this name.
+"""
+
+from pathlib import Path
+
+import lightning.fabric  # noqa: F401
+
+__path__ = [str(Path(__file__).parent.with_name("lightning_fabric"))]
+
+from .registry import *  # type: ignore[import-not-found]  # noqa: F403
+from .registry import __all__ as __all__
