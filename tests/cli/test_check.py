@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from npu_strategy.config import load
-from tests.cli.support import COMMAND
+from npu_strategy.runtime.libraries import SIMULATOR_DIRECTORY
+from tests.cli.support import COMMAND, npu_strategy
 from tests.config.support import CONFIGS, EXAMPLES
 
 pytestmark = pytest.mark.no_device
@@ -59,6 +60,15 @@ def test_the_environment_names_the_default(cli):
     os.environ["NPU_STRATEGY_CONFIG"] = "sim"
     assert json.loads(cli("check", "--json", "--devices", "2-3")[1])["devices"]["npu:0"] == 2
     assert json.loads(cli("check", "--json", "{}")[1])["devices"] is None
+
+
+def test_the_driver_is_asked_how_many_devices_there_are():
+    # The simulator's libascend_hal.so stands in for the driver's.
+    driver = os.environ | {"LD_LIBRARY_PATH": str(SIMULATOR_DIRECTORY), "NPU_SIM_DEVICES": "3"}
+    report = json.loads(npu_strategy("check", "--json", "{}", env=driver).stdout)
+    assert report["devices"] == {"npu:0": 0, "npu:1": 1, "npu:2": 2}
+    refused = npu_strategy("check", "{devices: [3]}", env=driver)
+    assert "device 3 is absent: this machine has 3" in refused.stderr
 
 
 def test_set_takes_lists_sections_and_nothing(cli):
