@@ -1,20 +1,40 @@
 """Compile now what would otherwise be compiled on first use."""
 
 import argparse
+from typing import TYPE_CHECKING
 
 from npu_strategy.cli import options
+
+if TYPE_CHECKING:
+    from npu_strategy._build import Part
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config(parser)
+    parser.add_argument("--fusion", action="store_true", help="also build what runs fused kernels")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from npu_strategy import runtime
     from npu_strategy._build import build, is_built
 
-    options.activate(arguments)
-    for part in runtime.parts():
+    # An empty config would ask for real NPUs, which the machine that builds need not have.
+    if options.source(arguments) != options.NO_CONFIG or options.overrides(arguments):
+        options.activate(arguments)
+    for part in _parts(arguments.fusion):
         outcome = "Already built" if is_built(part) else "Built"
-        print(f"{outcome}: {part.title}, in {build(part)}")
+        print(f"{outcome}: {part.title}, in {build(part)}", flush=True)
     return 0
+
+
+def _parts(fusion: bool) -> "list[Part]":
+    from npu_strategy import runtime
+    from npu_strategy.runtime import device_parts
+
+    parts = runtime.parts()
+    if runtime.diagnose("sim").lane is runtime.Lane.BUILT_IN:
+        parts.append(device_parts.process_group())
+    if fusion:
+        from npu_strategy.fusion import vm
+
+        parts.append(vm.part())
+    return parts

@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
             raise UserError("check takes one config: give FILE or --config")
         arguments.config = arguments.file
     source = options.source(arguments)
-    if arguments.config is None and source == "{}":
+    if arguments.config is None and source == options.NO_CONFIG:
         raise UserError("nothing to check; name a file or a preset, as in: npu-strategy check sim")
     report = _report(examine(source, options.overrides(arguments)))
     if arguments.json:

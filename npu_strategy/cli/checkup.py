@@ -44,7 +44,7 @@ def gather(arguments: argparse.Namespace) -> dict[str, Any]:
         notes.append("with no NPU at hand, use the simulator: npu-strategy doctor --config sim")
     return {
         "versions": {"python": platform.python_version()} | {n: _version(n) for n in _FRAMEWORKS},
-        "config": None if source == "{}" else source,
+        "config": None if source == options.NO_CONFIG else source,
         "runtime": chosen,
         "lane": findings.lane.value if plan else None,
         "cann": cann,

@@ -9,6 +9,8 @@ from npu_strategy.errors import ConfigError
 if TYPE_CHECKING:
     from npu_strategy.config.plan import Override
 
+NO_CONFIG = "{}"
+
 
 def add_config(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -39,7 +41,7 @@ def source(arguments: argparse.Namespace) -> str:
     """The configuration that was named, or else an empty one."""
     named: str | None = arguments.config
     if named is None:
-        return os.environ.get("NPU_STRATEGY_CONFIG", "").strip() or "{}"
+        return os.environ.get("NPU_STRATEGY_CONFIG", "").strip() or NO_CONFIG
     if not named.strip():
         raise ConfigError("the name of the config is empty; is a shell variable unset?")
     return named

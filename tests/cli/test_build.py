@@ -4,26 +4,34 @@ from pathlib import Path
 import pytest
 
 from npu_strategy import runtime
-from npu_strategy._build import Part, build
+from npu_strategy._build import Part, build, is_built
+from npu_strategy.fusion import vm
+from npu_strategy.runtime import device_parts
+from tests.support.lanes import LANE
 
 
-def test_what_is_built_is_not_built_again(cli):
-    libraries = [build(part) for part in runtime.parts()]
-    status, out, err = cli("build")
-    assert (status, err) == (0, "")
-    assert [line.rpartition(", in ")[2] for line in out.splitlines()] == list(map(str, libraries))
-    assert out.startswith("Already built: ")
+def test_everything_that_the_lane_compiles_on_first_use_is_built(cli):
+    parts = [*runtime.parts(), vm.part()]
+    if LANE is runtime.Lane.BUILT_IN:
+        parts.append(device_parts.process_group())
+    status, out, _ = cli("build", "--fusion")
+    assert status == 0
+    assert all(map(is_built, parts))
+    listed = {line.rpartition(", in ")[2] for line in out.splitlines()}
+    assert listed == {str(build(part)) for part in parts}
+    assert "NPU_STRATEGY_CONFIG" not in os.environ
 
 
 @pytest.mark.no_device
 def test_a_missing_part_is_compiled(cli, monkeypatch):
     Path("tiny.cpp").write_text("int answer() { return 42; }")
     part = Part("tiny", "a tiny part", (str(Path("tiny.cpp").absolute()),))
-    monkeypatch.setattr(runtime, "parts", lambda: [part])
+    monkeypatch.setattr("npu_strategy.cli.build._parts", lambda fusion: [part])
     os.environ["NPU_STRATEGY_CACHE"] = "cache"
     status, out, _ = cli("build")
     [library] = Path("cache").absolute().glob("*.so")
     assert (status, out) == (0, f"Built: a tiny part, in {library}\n")
+    assert cli("build")[1:] == (f"Already built: a tiny part, in {library}\n", "")
 
 
 @pytest.mark.no_device
