@@ -110,7 +110,7 @@ void Chain::append_arithmetic(int32_t value, Chaining chaining) {
 
 void Chain::push(Action action, int32_t value, const View& view) {
   auto* operand = static_cast<float*>(const_cast<void*>(view.data));
-  steps_[count_++] = {action, value, operand, view.pitch, view.varies ? -1 : 0, nullptr};
+  steps_[count_++] = {action, value, operand, view.pitch, view.varies ? 1 : 0, nullptr};
 }
 
 void Chain::read(Action action, int32_t value) {
@@ -136,7 +136,7 @@ void Chain::shorten_lives() {
     }
     if (const auto slot = static_cast<size_t>(code_[step.value].slot); slot < strips_.size()) {
       step.operand = strips_[slot].data();
-      step.pitch = step.column_mask = 0;
+      step.pitch = step.column_step = 0;
     }
   }
 }
@@ -187,7 +187,7 @@ template <typename Vector, int kCount>
   for (; column + kLength <= columns; column += kLength) {
     prefetcher_->advance(kLength);
     for (const Step* step = steps_.data(); step != end; ++step) {
-      float* operand = step->operand + (row * step->pitch) + (column & step->column_mask);
+      float* operand = step->operand + (row * step->pitch) + (column * step->column_step);
       // clang-format off
       switch (step->action) {
         case Action::kLoad: with_vectors(operand, replace); break;

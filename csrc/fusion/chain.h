@@ -57,13 +57,13 @@ class Chain {
     int32_t value;  // that the operand holds
     float* operand;
     int64_t pitch;
-    int64_t column_mask;  // 0 where every strip has the same operand address
+    int64_t column_step;  // 0 where every strip has the same operand address
     RunFunction function;
   };
 
   static constexpr int32_t kNothing = -1;
   static constexpr int kVectorsPerStrip = 8;
-  using Strip = std::array<float, kVectorsPerStrip * simd::kVectorBytes / sizeof(float)>;
+  using Strip = std::array<float, kVectorsPerStrip * sizeof(simd::Widest) / sizeof(float)>;
 
   bool append_store(int32_t value);
   void append_arithmetic(int32_t value, Chaining chaining);

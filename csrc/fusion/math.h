@@ -48,7 +48,8 @@ inline float log(float x) {
   const bool subnormal = x < std::numeric_limits<float>::min();
   constexpr uint32_t kSqrtHalf = 0x3f3504f3;
   const uint32_t offset = to_bits(subnormal ? x * 0x1p23F : x) - kSqrtHalf;
-  const float n = static_cast<float>(static_cast<int32_t>(offset) >> 23) - (subnormal ? 23.F : 0.F);
+  const float n = static_cast<float>(static_cast<int32_t>(offset & 0xff800000U)) * 0x1p-23F -
+                  (subnormal ? 23.F : 0.F);
   const float m = from_bits((offset & 0x7fffffU) + kSqrtHalf);
   const float s = (m - 1.0F) / (m + 1.0F);  // log m = 2 atanh s
   const float series = s * polynomial(s * s, 2.0F, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);

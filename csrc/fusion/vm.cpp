@@ -29,7 +29,7 @@ constexpr int64_t kChainPrefetchDistance = 256;
 // Keeps registers from falling on the same cache sets.
 constexpr int64_t kRegisterSkew = 5 * kCacheLine;
 // An output this large, with its inputs, will have left the cache before anything reads it.
-constexpr int64_t kStreamedBytes = int64_t{8} << 20U;
+constexpr int64_t kStreamedBytes = int64_t{8} * 1024 * 1024;
 
 constexpr int64_t kElementsPerThread = 32768;
 constexpr int64_t kBatchesPerThread = 8;

@@ -8,7 +8,9 @@ import torch
 
 from npu_strategy import NPUUnavailableError, fusion
 from npu_strategy.fusion import _dvm
+from npu_strategy.fusion._builder import LEFT_OUT
 from tests.fusion.graphs import SHAPES, SPECIAL, RandomKernel, assert_same, kernel_of
+from tests.support.lanes import needs_torch_npu
 
 NOT_IN_DVM = {"neg", "tanh", "sigmoid", "erf", "rsqrt", "mean"}
 
@@ -72,3 +74,14 @@ def test_a_torch_npu_without_dvm_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu._inductor.dvm", None)
     with pytest.raises(NPUUnavailableError, match="needs a torch-npu that has DVM"):
         _dvm.import_dvm()
+
+
+@needs_torch_npu
+def test_our_vocabulary_accounts_for_every_method_of_the_real_builder():
+    import torch_npu
+
+    def methods(cls):
+        return {name for name in dir(cls) if name[0].islower()}
+
+    theirs = methods(torch_npu._C.dvm.DynKernel) - {"setup", "run"}
+    assert theirs == (methods(fusion.Builder) - NOT_IN_DVM) | set(LEFT_OUT)
