@@ -10,8 +10,10 @@ namespace {
 using simd::Four;
 using simd::Widest;
 
-constexpr int64_t kShortestRow = 64;
 constexpr size_t kMostStepsPerInstruction = 4;  // with the save that may end the chain
+
+// What is left of a row after its whole strips is slow, and would dominate a short row.
+bool is_worth_chaining(int64_t columns) { return columns >= 256 || columns % 64 == 0; }
 
 uint64_t slot_bit(int32_t slot) { return uint64_t{1} << (static_cast<uint32_t>(slot) % 64U); }
 
@@ -26,7 +28,7 @@ template <int kCount, typename Body>
 }  // namespace
 
 bool Chain::append(int32_t value, const Operation& operation) {
-  if (operation.chaining <= Chaining::kLoad || tile_->columns < kShortestRow) {
+  if (operation.chaining <= Chaining::kLoad || !is_worth_chaining(tile_->columns)) {
     return false;
   }
   const Instruction& instruction = code_[value];
@@ -61,7 +63,7 @@ bool Chain::append(int32_t value, const Operation& operation) {
 bool Chain::append_store(int32_t value) {
   const Instruction& instruction = code_[value];
   const Tensor& tensor = tile_->tensor(instruction);
-  if (tile_->layout->columns.rank != 1 || tensor.column_strides[0] != 1) {
+  if (!tensor.has_dense_rows()) {
     return false;
   }
   const int32_t source = instruction.sources[0];

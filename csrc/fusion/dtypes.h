@@ -4,8 +4,10 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "fusion/math.h"
+#include "fusion/simd.h"
 
 namespace npu::fusion {
 
@@ -64,5 +66,27 @@ struct Float16 {
     return static_cast<Stored>(result | ((math::to_bits(x) >> 16U) & 0x8000U));
   }
 };
+
+template <typename D>
+void widen_all(typename D::Held* __restrict out, const typename D::Stored* in, int64_t count) {
+  int64_t i = 0;
+  if constexpr (std::is_same_v<D, Float16>) {
+    i = simd::widen_halves(out, in, count);
+  }
+  for (; i < count; ++i) {
+    out[i] = D::widen(in[i]);
+  }
+}
+
+template <typename D>
+void narrow_all(typename D::Stored* __restrict out, const typename D::Held* in, int64_t count) {
+  int64_t i = 0;
+  if constexpr (std::is_same_v<D, Float16>) {
+    i = simd::narrow_to_halves(out, in, count);
+  }
+  for (; i < count; ++i) {
+    out[i] = D::narrow(in[i]);
+  }
+}
 
 }  // namespace npu::fusion

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <functional>
@@ -94,7 +95,7 @@ class Registrar {
   Registrar(Operations& table, const char* suffix) : table_(&table), suffix_(suffix) {}
 
   template <typename Out, typename... In, typename F>
-  void add(const char* name, F /*function*/, Chaining chaining = Chaining::kNone) {
+  Operation& add(const char* name, F /*function*/, Chaining chaining = Chaining::kNone) {
     Operation operation{std::string(name) + suffix_, map<F, Out, In...>};
     if constexpr (std::is_same_v<Out(In...), float(float)>) {
       operation.chaining = Chaining::kCall;
@@ -104,7 +105,7 @@ class Registrar {
     } else if constexpr (std::is_same_v<Out, float>) {
       operation.chaining = chaining;
     }
-    table_->push_back(operation);
+    return table_->emplace_back(operation);
   }
 
  private:
@@ -129,6 +130,15 @@ void add_for_both_types(Registrar ops) {
   ops.add<float, T>("to_bool", [](T x) { return x != 0 ? 1.0F : 0.0F; });
 }
 
+void round_to_float16(float* out, const float* in, int64_t count) {
+  std::array<uint16_t, 256> halves;
+  for (int64_t first = 0; first < count; first += std::ssize(halves)) {
+    const int64_t length = std::min<int64_t>(std::ssize(halves), count - first);
+    narrow_all<Float16>(halves.data(), in + first, length);
+    widen_all<Float16>(out + first, halves.data(), length);
+  }
+}
+
 void add_for_floats(Registrar ops) {
   using T = float;
   ops.add<T, T>("abs", [](T x) { return std::fabs(x); });
@@ -148,7 +158,8 @@ void add_for_floats(Registrar ops) {
   ops.add<T, T>("logical_not", [](T x) { return 1.0F - x; });
   ops.add<T, T, T>("div", std::divides<>{}, Chaining::kDivide);
   ops.add<T, T, T>("pow", [](T a, T b) { return std::pow(a, b); });
-  ops.add<T, T>("to_float16", [](T x) { return Float16::widen(Float16::narrow(x)); });
+  ops.add<T, T>("to_float16", [](T x) { return Float16::widen(Float16::narrow(x)); }).on_run =
+      round_to_float16;
   ops.add<T, T>("to_bfloat16", [](T x) { return BFloat16::widen(BFloat16::narrow(x)); });
   ops.add<int64_t, T>("to_int64", [](T x) {
     return std::fabs(x) < 0x1p63F ? static_cast<int64_t>(x) : std::numeric_limits<int64_t>::min();

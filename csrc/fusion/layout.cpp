@@ -1,6 +1,7 @@
 #include "fusion/layout.h"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 
 namespace npu::fusion {
@@ -8,6 +9,8 @@ namespace {
 
 // Shorter rows than this are gathered into longer ones.
 constexpr int64_t kShortRow = 32;
+// Narrow enough that a tile spans whole cache lines of a transposed tensor.
+constexpr int64_t kTransposedColumns = 64;
 
 using Sizes = std::span<const int64_t>;
 
@@ -79,7 +82,13 @@ Layout::Layout(const Header& header, const int64_t* words, int64_t tile_size)
     axes.count *= shape[axis];
   };
 
-  for (size_t axis = shape.size(); axis-- > 0;) {
+  // Innermost first. Without a reduction any order will do, so follow the first output's memory.
+  std::vector<size_t> order(shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  if (header.mode == Mode::kPointwise) {
+    std::ranges::sort(order, {}, [&](size_t axis) { return strides[header.inputs][axis]; });
+  }
+  for (const size_t axis : order) {
     if (shape[axis] == 1) {
       continue;
     }
@@ -99,6 +108,10 @@ Layout::Layout(const Header& header, const int64_t* words, int64_t tile_size)
   }
   for (Tensor& tensor : tensors) {
     tensor.varies = tensor.column_strides != PerAxis{};
+    for (int axis = 1; axis < columns.rank; ++axis) {
+      const int64_t even = tensor.column_strides[axis - 1] * columns.sizes[axis - 1];
+      tensor.evenly_spaced = tensor.evenly_spaced && tensor.column_strides[axis] == even;
+    }
   }
   reduced_count = reduces_rows ? rows.count : columns.count;
   cut_into_tiles(header.mode, tile_size);
@@ -107,6 +120,9 @@ Layout::Layout(const Header& header, const int64_t* words, int64_t tile_size)
 void Layout::cut_into_tiles(Mode mode, int64_t tile_size) {
   tile_columns =
       mode == Mode::kWholeRows ? columns.count : std::clamp<int64_t>(columns.count, 1, tile_size);
+  if (mode == Mode::kPointwise && std::ranges::any_of(tensors, &Tensor::is_transposed)) {
+    tile_columns = std::min(tile_columns, kTransposedColumns);
+  }
   column_blocks = ceil_div(columns.count, tile_columns);
   if (rows.count == 0) {
     return;

@@ -27,8 +27,12 @@ struct Tensor {
   int64_t item_size = 0;
   PerAxis row_strides{};  // in elements; 0 where it is broadcast or reduced
   PerAxis column_strides{};
-  bool varies = false;    // from column to column
-  bool streamed = false;  // written past the caches, without first being read into them
+  bool varies = false;        // from column to column
+  bool evenly_spaced = true;  // its columns are, however many axes they span
+  bool streamed = false;      // written past the caches, without first being read into them
+
+  [[nodiscard]] bool has_dense_rows() const { return evenly_spaced && column_strides[0] == 1; }
+  [[nodiscard]] bool is_transposed() const { return column_strides[0] > 1 && row_strides[0] == 1; }
 };
 
 struct Layout {

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cstring>
 #include <type_traits>
 
@@ -13,7 +12,7 @@ template <typename D>
 void read_run(typename D::Held* __restrict out, const typename D::Stored* in, int64_t stride,
               int64_t length) {
   if (stride == 1) {
-    std::transform(in, in + length, out, [](auto x) { return D::widen(x); });
+    widen_all<D>(out, in, length);
   } else {
     for (int64_t i = 0; i < length; ++i) {
       out[i] = D::widen(in[i * stride]);
@@ -28,7 +27,7 @@ View load(Tile& tile, const Instruction& instruction) {
   const int64_t pitch = tile.rows == 1 ? 0 : tensor.row_strides[0];
   const int64_t stride = tensor.column_strides[0];
   if constexpr (std::is_same_v<typename D::Stored, typename D::Held>) {
-    if (tile.layout->columns.rank == 1 && stride == 1) {
+    if (tensor.has_dense_rows()) {
       return {start + tile.first_column, pitch, true};  // used where it lies
     }
   }
@@ -39,6 +38,14 @@ View load(Tile& tile, const Instruction& instruction) {
     return {out, pitch == 0 ? 0 : 1, false};
   }
   tile.for_each_run(tensor, [&](int64_t column, int64_t offset, int64_t length) {
+    if (tensor.is_transposed() && rows > 1) {
+      for (int64_t i = 0; i < length; ++i) {
+        for (int64_t row = 0; row < rows; ++row) {
+          out[(row * tile.columns) + column + i] = D::widen(start[row + offset + (i * stride)]);
+        }
+      }
+      return;
+    }
     for (int64_t row = 0; row < rows; ++row) {
       read_run<D>(out + (row * tile.columns) + column, start + (row * pitch) + offset, stride,
                   length);

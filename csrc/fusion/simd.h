@@ -1,6 +1,7 @@
 // All that depends on the instruction set. Everything else is left to the compiler.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 
 #ifdef __AVX__
@@ -47,5 +48,31 @@ inline void finish_streaming() {
   _mm_sfence();
 #endif
 }
+
+// The CPU's own float16 conversions. Each returns how many elements it did, from the front.
+#ifdef __F16C__
+inline int64_t widen_halves(float* out, const uint16_t* in, int64_t count) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + i));
+    _mm256_storeu_ps(out + i, _mm256_cvtph_ps(halves));
+  }
+  return i;
+}
+
+inline int64_t narrow_to_halves(uint16_t* out, const float* in, int64_t count) {
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), halves);
+  }
+  return i;
+}
+#else
+inline int64_t widen_halves(float* /*out*/, const uint16_t* /*in*/, int64_t /*count*/) { return 0; }
+inline int64_t narrow_to_halves(uint16_t* /*out*/, const float* /*in*/, int64_t /*count*/) {
+  return 0;
+}
+#endif
 
 }  // namespace npu::fusion::simd

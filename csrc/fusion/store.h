@@ -1,9 +1,9 @@
 // Writes a tile's value to a tensor.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
+#include "fusion/dtypes.h"
 #include "fusion/tile.h"
 
 namespace npu::fusion {
@@ -12,7 +12,7 @@ template <typename D>
 void write_run(typename D::Stored* __restrict out, int64_t stride, const typename D::Held* in,
                int64_t length) {
   if (stride == 1) {
-    std::transform(in, in + length, out, [](auto x) { return D::narrow(x); });
+    narrow_all<D>(out, in, length);
   } else {
     for (int64_t i = 0; i < length; ++i) {
       out[i * stride] = D::narrow(in[i]);

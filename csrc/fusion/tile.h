@@ -60,14 +60,25 @@ struct Tile {
   // Calls visit(column, offset, length) for each evenly spaced run of the tile's columns.
   template <typename Visit>
   void for_each_run(const Tensor& tensor, Visit visit) const {
+    const PerAxis& strides = tensor.column_strides;
+    if (tensor.evenly_spaced) {
+      visit(0, first_column * strides[0], columns);
+      return;
+    }
+    // Runs may be short, so it divides only where the second axis starts again.
     const Axes& axes = layout->columns;
+    const int64_t run = axes.sizes[0];
     for (int64_t column = 0; column < columns;) {
       const int64_t index = first_column + column;
-      const int64_t length =
-          axes.rank > 1 ? std::min(columns - column, axes.sizes[0] - (index % axes.sizes[0]))
-                        : columns;
-      visit(column, offset_of(index, axes, tensor.column_strides), length);
-      column += length;
+      int64_t skipped = index % run;
+      int64_t offset = offset_of(index - skipped, axes, strides);
+      for (int64_t i = index / run % axes.sizes[1]; i < axes.sizes[1] && column < columns; ++i) {
+        const int64_t length = std::min(columns - column, run - skipped);
+        visit(column, offset + (skipped * strides[0]), length);
+        column += length;
+        offset += strides[1];
+        skipped = 0;
+      }
     }
   }
 };

@@ -212,8 +212,8 @@ class Launch {
     for (const Tensor& tensor : layout_.tensors) {
       const int64_t pitch = tensor.row_strides[0];
       const int64_t ahead = moves_down ? tile.rows * pitch : tile.columns;
-      if (!tensor.streamed && layout_.columns.rank == 1 && tensor.column_strides[0] == 1 &&
-          ahead != 0 && (tile.rows == 1 || pitch == tile.columns)) {
+      if (!tensor.streamed && tensor.has_dense_rows() && ahead != 0 &&
+          (tile.rows == 1 || pitch == tile.columns)) {
         const int64_t start = offset_of(tile.first_row, layout_.rows, tensor.row_strides);
         const int64_t distance = one_chain_ ? kChainPrefetchDistance : ahead;
         worker.prefetcher.add(

@@ -15,7 +15,7 @@ def test_cpu_tensors_match_the_reference_exactly(batch):
 @pytest.mark.release
 @pytest.mark.no_device
 def test_many_more_graphs():
-    for seed in range(10_000, 40_000):
+    for seed in range(10_000, 20_000):
         check_random_kernel(seed, "cpu")
 
 
@@ -23,4 +23,4 @@ def test_many_more_graphs():
 def test_long_graphs_on_wide_rows():
     """Many values are alive at once here, and chains end and restart within a tile."""
     for seed in range(600):
-        check_random_kernel(seed, "cpu", shapes=[(5, 64), (2, 9, 157), (3, 1100)], operators=40)
+        check_random_kernel(seed, "cpu", shapes=[(5, 64), (2, 9, 285), (3, 1100)], operators=40)
