@@ -7,6 +7,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from npu_strategy import runtime
 from npu_strategy.fusion._builder import Builder
 from npu_strategy.fusion._call import Call, Signature
 from npu_strategy.fusion._dvm import DvmExecutor
@@ -135,6 +136,9 @@ class Kernel:
     def _execute(
         self, inputs: Sequence[object], outputs: Sequence[object] | None
     ) -> Sequence[Tensor]:
+        if torch.compiler.is_compiling():  # it cannot trace raw addresses: make one graph break
+            untraced: Callable[..., Sequence[Tensor]] = torch.compiler.disable(Kernel._execute)
+            return untraced(self, inputs, outputs)
         try:
             call = self._signature.bind(inputs, outputs)
         except (TypeError, ValueError) as error:
@@ -148,8 +152,6 @@ class Kernel:
 def _host_can_reach(device_type: str) -> bool:
     if device_type != "npu":
         return device_type == "cpu"
-    from npu_strategy import runtime
-
     return runtime.capabilities().host_kernels
 
 

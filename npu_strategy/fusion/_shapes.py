@@ -28,8 +28,12 @@ def infer(node: Node, shapes: Sequence[Shape], scalars: Mapping[int, int]) -> Sh
         if rule is None:
             shape: Shape = ()
             for source in node.inputs:
-                shape = _common(shape, shapes[source])
+                other = shapes[source]
+                if other and other != shape:
+                    shape = _common(shape, other) if shape else other
             return shape
+        if node.op == "full" and not node.sizes:  # every number in the graph is one
+            return ()
         sizes = [scalars.get(s.position) if isinstance(s, Scalar) else s for s in node.sizes]
         return rule(node, [shapes[source] for source in node.inputs], sizes)
     except ValueError as error:
@@ -37,10 +41,6 @@ def infer(node: Node, shapes: Sequence[Shape], scalars: Mapping[int, int]) -> Sh
 
 
 def _common(a: Shape, b: Shape) -> Shape:
-    if not a or a == b:
-        return b
-    if not b:
-        return a
     longer, shorter = (a, b) if len(a) >= len(b) else (b, a)
     result = list(longer)
     for axis, size in enumerate(shorter, len(longer) - len(shorter)):
@@ -65,7 +65,7 @@ def _stated(sizes: Sequence[int | None]) -> Shape:
 
 
 def _full(node: Node, inputs: list[Shape], sizes: list[int | None]) -> Shape:
-    return _stated(sizes) if sizes else ()
+    return _stated(sizes)
 
 
 def _broadcast(node: Node, inputs: list[Shape], sizes: list[int | None]) -> Shape:

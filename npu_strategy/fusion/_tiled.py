@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from npu_strategy import runtime
 from npu_strategy.fusion import _reference, vm
 from npu_strategy.fusion._bytecode import Program, assemble
 from npu_strategy.fusion._call import Call
@@ -92,7 +93,7 @@ class TiledExecutor:
             output = targets.get(node)
             if output is None:
                 dtype = self._graph.nodes[node].dtype
-                output = torch.empty(shapes[node], dtype=dtype, device=call.device)
+                output = torch.empty(size=shapes[node], dtype=dtype, device=call.device)
             values[node] = output
             tensors.append(output)
         words = [len(shapes[stage.domain]), *shapes[stage.domain]]
@@ -103,17 +104,16 @@ class TiledExecutor:
 
 
 def _addresses(tensors: list[Tensor], device: torch.device) -> list[int]:
-    for tensor in tensors:
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    for tensor, address in zip(tensors, addresses, strict=True):
         # Wrapper subclasses have no memory, and FSDP takes it from parameters between uses.
-        if tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel():
+        if address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
             raise ValueError(
                 f"a {type(tensor).__name__} of shape {list(tensor.shape)} has no memory of its "
                 "own; pass a plain tensor, or use executor='torch'"
             )
     if device.type == "cpu":
-        return [tensor.data_ptr() for tensor in tensors]
-    from npu_strategy import runtime
-
+        return addresses
     return runtime.host_addresses(tensors)
 
 

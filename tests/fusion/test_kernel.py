@@ -111,6 +111,12 @@ def test_autograd_notices_that_run_wrote_a_saved_tensor():
         loss.backward()
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_torch_compile_does_not_trace_into_a_kernel():
+    compiled = torch.compile(lambda x: axpy(x + 1, x, 2) + 1, backend="eager")
+    assert_same(compiled(X), X * 6)
+
+
 def test_a_kernel_says_which_executor_it_uses():
     assert [axpy.executor(device) for device in ("cpu", "meta")] == ["vm", "torch"]
     assert axpy.using("torch").executor("cpu") == "torch"
