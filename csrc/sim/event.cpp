@@ -43,8 +43,11 @@ void Event::record(Stream& stream) {
 
 void Event::make_wait(Stream& stream) {
   require_waitable();
-  // Some chips fail this and some return success without waiting, so nobody may rely on it.
-  require_own(stream, "wait for");
+  // CANN reports success for another device's event, which autograd on torch_npu depends on, but
+  // only some chips then wait. This is one of the others, so code that relies on it reads stale data.
+  if (&stream.device != &device) {
+    return;
+  }
   if (kind_ == Kind::kResettable && (flags_ & kInternalSync) == 0) {
     submit_wait(stream, [this] { return signalled_; });
     return;
