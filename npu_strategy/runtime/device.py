@@ -82,7 +82,7 @@ def raw_stream(stream: Any) -> int:
 
 
 def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if address and strides describe its bytes, otherwise a copy where they do."""
+    """The tensor itself if address and strides describe its bytes, else a copy where they do."""
     torch_npu = sys.modules.get("torch_npu")
     format_of = getattr(torch_npu, "get_npu_format", None)
     if torch_npu is None or format_of is None or tensor.device.type != "npu":
@@ -96,7 +96,7 @@ def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
 def host_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Wait for the tensors' current streams, and return where the host finds their first elements.
 
-    Needs the capability ``host_kernels``. Allocate outputs first: new memory may be in use until then.
+    Needs the capability ``host_kernels``. Allocate outputs first: queued work may use new memory.
     """
     addresses: list[int] = sys.modules["torch"].ops.npu_strategy.host_addresses(tensors)
     return addresses

@@ -139,7 +139,8 @@ def require() -> None:
     """Raise :class:`NPUUnavailableError` unless this process can use an NPU. Starts none."""
     attach()
     npu = sys.modules["torch"].npu
-    if npu._is_in_bad_fork():
+    # torch_npu notices only the forks that multiprocessing makes.
+    if npu._is_in_bad_fork() or sys.modules["npu_strategy._C"].in_bad_fork():
         raise NPUUnavailableError(
             "This process was forked after its parent had started the NPU, and CANN does not "
             "survive a fork. Use the 'spawn' start method, or fork before using the device."

@@ -2,8 +2,11 @@
 #include "device/builtin/operators.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/_to_copy_native.h>
+#include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/set_native.h>
+#include <ATen/ops/view_native.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -25,9 +28,17 @@ c10::Device checked_target(std::optional<c10::Device> device, std::optional<bool
   return device.value_or(c10::Device(kNpu));
 }
 
+// As on torch_npu.
+void refuse_channels_last(std::optional<c10::MemoryFormat> format) {
+  TORCH_CHECK(
+      format != c10::MemoryFormat::ChannelsLast && format != c10::MemoryFormat::ChannelsLast3d,
+      "Only contiguous_format or preserve_format is supported on an NPU.");
+}
+
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<c10::ScalarType> dtype,
                  std::optional<c10::Layout> /*layout*/, std::optional<c10::Device> device,
                  std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+  refuse_channels_last(format);
   const c10::DeviceGuard guard(checked_target(device, pinned));
   return at::detail::empty_generic(sizes, device_allocator(), kNpuKeys,
                                    c10::dtype_or_default(dtype), format);
@@ -42,14 +53,11 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                            c10::dtype_or_default(dtype));
 }
 
-// With the two limits of torch_npu's.
 at::Tensor to_copy(const at::Tensor& self, std::optional<c10::ScalarType> dtype,
                    std::optional<c10::Layout> layout, std::optional<c10::Device> device,
                    std::optional<bool> pinned, bool non_blocking,
                    std::optional<c10::MemoryFormat> format) {
-  TORCH_CHECK(
-      format != c10::MemoryFormat::ChannelsLast && format != c10::MemoryFormat::ChannelsLast3d,
-      "Only contiguous_format or preserve_format is supported on an NPU.");
+  refuse_channels_last(format);
   if (dtype == c10::kDouble && !layout && !device && self.scalar_type() != c10::kDouble) {
     TORCH_WARN_ONCE("An Ascend NPU does not cast to double: the result is float32.");
     dtype = c10::kFloat;
@@ -110,10 +118,12 @@ void register_operators() {
   implement("set_", TORCH_FN(set_empty));
   implement("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
   implement("record_stream", TORCH_FN(record_stream));
-  for (const char* name :
-       {"_reshape_alias", "as_strided", "is_set_to", "set_.source_Storage", "set_.source_Tensor",
-        "unfold", "view", "view_as_complex", "view_as_real"}) {
-    implement(name, torch::CppFunction::makeFromBoxedFunction<run_without_aliasing>());
+  implement("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
+  implement("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+  implement("view", TORCH_FN(at::native::view));
+  for (const char* name : {"is_set_to", "set_.source_Storage", "set_.source_Tensor", "unfold",
+                           "view_as_complex", "view_as_real"}) {
+    implement(name, torch::CppFunction::makeFromBoxedFunction<run_without_aliasing<>>());
   }
   // By name, because a composite kernel would win over the fallback and take the operator apart.
   for (const c10::OperatorHandle& op : operators_in("aten")) {

@@ -1,5 +1,8 @@
 #include "device/kernel/aliases.h"
 
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
+
 #include "device/kernel/host_memory.h"
 #include "device/kernel/lane.h"
 
@@ -12,15 +15,25 @@ void copy_geometry(const at::Tensor& to, const at::Tensor& from) {
 }
 
 at::Tensor same_view_of(c10::Storage storage, c10::DispatchKey key, const at::Tensor& model) {
+  constexpr c10::DispatchKeySet kLazyOperations(
+      {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative, c10::DispatchKey::ZeroTensor});
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), c10::DispatchKeySet(key), model.dtype());
+      std::move(storage), c10::DispatchKeySet(key) | (model.key_set() & kLazyOperations),
+      model.dtype());
   copy_geometry(tensor, model);
-  if (model.is_conj() || model.is_neg() || model._is_zerotensor()) {
-    tensor._set_conj(model.is_conj());
-    tensor._set_neg(model.is_neg());
-    tensor._set_zero(model._is_zerotensor());
-  }
   return tensor;
+}
+
+at::SparseTensorImpl& coo(const at::Tensor& tensor) {
+  return *static_cast<at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+}
+
+at::Tensor same_coo_of(const at::Tensor& indices, const at::Tensor& values,
+                       const at::Tensor& model) {
+  const at::SparseTensorImpl& form = coo(model);
+  return at::_sparse_coo_tensor_with_dims_and_tensors(
+      form.sparse_dim(), form.dense_dim(), model.sizes(), indices, values,
+      values.options().layout(c10::kSparse), form.coalesced());
 }
 
 c10::DataPtr borrowed(const c10::Storage& storage) {
@@ -33,17 +46,23 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool written) {
   if (!tensor.defined() || !tensor.is_privateuseone()) {
     return tensor;
   }
-  const c10::Storage& storage = host_storage(tensor.storage(), written);
-  if (TensorPair* known = tensors_.find(tensor.unsafeGetTensorImpl())) {
-    known->written |= written;
+  const TensorPair* known = tensors_.find(tensor.unsafeGetTensorImpl());
+  if (known != nullptr && (known->written || !written)) {
     return known->host;
   }
-  lane().require_plain_layout(tensor);
-  at::Tensor host = same_view_of(storage, c10::DispatchKey::CPU, tensor);
-  // foreach kernels bump versions themselves, and would bump the alias's.
-  if (written && !host.is_inference() && !tensor.is_inference()) {
-    host.unsafeGetTensorImpl()->set_version_counter(
-        tensor.unsafeGetTensorImpl()->version_counter());
+  at::Tensor host;
+  if (tensor.is_sparse()) {
+    const at::Tensor indices = to_host(coo(tensor).indices(), written);
+    host = same_coo_of(indices, to_host(coo(tensor).values(), written), tensor);
+  } else {
+    lane().require_plain_layout(tensor);
+    host = same_view_of(host_storage(tensor.storage(), written), c10::DispatchKey::CPU, tensor);
+  }
+  // It was read before, and is now written as well.
+  if (known != nullptr) {
+    TensorPair& pair = *tensors_.find(tensor.unsafeGetTensorImpl());
+    pair.written = true;
+    return pair.host;
   }
   return tensors_.add({tensor, std::move(host), written}).host;
 }
@@ -88,9 +107,20 @@ const Aliases::StoragePair& Aliases::settle(const c10::Storage& host) {
   return *pair;
 }
 
-void Aliases::write_back() {
+void Aliases::write_back(bool bump_versions) {
   for (const auto& [device, host, written] : tensors_) {
     if (!written) {
+      continue;
+    }
+    if (bump_versions) {
+      device.unsafeGetTensorImpl()->bump_version();
+    }
+    if (host.is_sparse()) {
+      const at::SparseTensorImpl& result = coo(host);
+      coo(device).raw_resize_(result.sparse_dim(), result.dense_dim(), host.sizes());
+      coo(device).set_indices_and_values_unsafe(to_device(result.indices()),
+                                                to_device(result.values()));
+      coo(device).set_coalesced(result.coalesced());
       continue;
     }
     const StoragePair& storage = settle(host.storage());
@@ -117,10 +147,14 @@ at::Tensor Aliases::to_device(const at::Tensor& result) {
   if (const TensorPair* known = tensors_.find(result.unsafeGetTensorImpl())) {
     return known->device;
   }
+  if (result.is_sparse()) {
+    const at::Tensor indices = to_device(coo(result).indices());
+    return same_coo_of(indices, to_device(coo(result).values()), result);
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(
       result.layout() == c10::kStrided && !result.is_quantized() && !result.is_nested(),
-      "The simulated NPU has dense tensors only, and this operator gives a sparse, quantized or "
-      "nested one. Move its inputs to the CPU first.");
+      "The simulated NPU has dense and sparse COO tensors only, and this operator gives a "
+      "compressed, quantized or nested one. Move its inputs to the CPU first.");
   const StoragePair& storage = settle(result.storage());
   at::Tensor tensor = same_view_of(storage.device, c10::DispatchKey::PrivateUse1, result);
   if (storage.replaced) {

@@ -53,7 +53,7 @@ class Aliases {
   // Tensors that are not on an NPU come back as they are.
   at::Tensor to_host(const at::Tensor& tensor, bool written);
   // Carries what the operator did to shapes and storages over to the NPU tensors.
-  void write_back();
+  void write_back(bool bump_versions);
   // An argument's alias gives that argument. Anything else gives a new tensor on the current
   // device.
   at::Tensor to_device(const at::Tensor& result);

@@ -27,6 +27,43 @@ std::vector<int64_t> host_addresses(const std::vector<at::Tensor>& tensors) {
   return addresses;
 }
 
+void register_sparse_coo() {
+  torch::Library& library = new_library("aten", c10::DispatchKey::SparsePrivateUse1);
+  for (const c10::OperatorHandle& op : operators_in("aten")) {
+    // These only put the two dense tensors together, take them apart or pass them on.
+    const bool structural = is_among(op, {"_coalesced_",
+                                          "_dimI",
+                                          "_dimV",
+                                          "_indices",
+                                          "_nnz",
+                                          "_sparse_coo_tensor_with_dims",
+                                          "_sparse_coo_tensor_with_dims_and_tensors",
+                                          "_values",
+                                          "clone",
+                                          "copy_",
+                                          "copy_sparse_to_sparse_",
+                                          "dense_dim",
+                                          "empty",
+                                          "empty_like",
+                                          "indices",
+                                          "is_coalesced",
+                                          "is_pinned",
+                                          "resize_as_sparse_",
+                                          "sparse_dim",
+                                          "sparse_resize_",
+                                          "sparse_resize_and_clear_",
+                                          "values"});
+    if (!op.hasKernelForDispatchKey(c10::DispatchKey::SparseCPU)) {
+      continue;
+    }
+    if (structural) {
+      register_boxed<run_without_aliasing<c10::DispatchKey::SparseCPU>>(library, op);
+    } else {
+      register_boxed<run_on_host>(library, op);
+    }
+  }
+}
+
 // Some of these replace torch_npu's kernels, on purpose.
 class IgnoreWarnings final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -37,10 +74,11 @@ void register_everything() {
   const c10::WarningUtils::WarningHandlerGuard guard(&handler);
   install_redirecting_allocator();
   register_lane();
+  register_sparse_coo();
 
   torch::Library& aten = new_library("aten", c10::DispatchKey::PrivateUse1);
   aten.impl("copy_", TORCH_FN(copy_into));
-  aten.impl("native_dropout", torch::CppFunction::makeFromBoxedFunction<run_without_aliasing>());
+  aten.impl("native_dropout", torch::CppFunction::makeFromBoxedFunction<run_without_aliasing<>>());
   // Attention then takes the CPU's fused path, and gives the CPU's results.
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::_fused_sdp_choice);
 

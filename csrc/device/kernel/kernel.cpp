@@ -3,8 +3,9 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 
-#include <string_view>
+#include <algorithm>
 
 #include "device/kernel/aliases.h"
 #include "device/kernel/host_memory.h"
@@ -65,12 +66,16 @@ struct Placement {
   std::optional<c10::Device> device;
   // A device that no tensor of this call should be on.
   std::optional<c10::Device> stray;
+  c10::DispatchKey key = c10::DispatchKey::CPU;
 };
 
 Placement place(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> values) {
   Placement placement;
   for (size_t index = 0; index < values.size(); ++index) {
     for_each_tensor(values[index], [&](const at::Tensor& tensor) {
+      if (tensor.is_sparse()) {
+        placement.key = c10::DispatchKey::SparseCPU;
+      }
       if (tensor.is_privateuseone() && !placement.device) {
         placement.device = tensor.device();
       } else if (tensor.device() != placement.device &&
@@ -106,10 +111,11 @@ at::Generator host_generator(const c10::IValue& given, c10::Device device) {
   return at::detail::createCPUGenerator(start + (offset / kOffsetStep * kOddMixer));
 }
 
-// Kernels call other operators, which the CPU's autocast must not recast.
+// For making and using aliases. Autograd and autocast have already seen the operator, so the ones
+// that its kernel calls must pass both by.
 class HostScope {
+  c10::InferenceMode no_autograd_;
   c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::DispatchKey::AutocastCPU};
-  Redirect redirect_;
 };
 
 }  // namespace
@@ -118,8 +124,8 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t count = schema.arguments().size();
   const size_t first = stack->size() - count;
-  const auto [device, stray] = place(schema, torch::jit::last(*stack, count));
-  if (stray && is_foreach(op)) {
+  const auto [device, stray, key] = place(schema, torch::jit::last(*stack, count));
+  if ((stray || key != c10::DispatchKey::CPU) && is_foreach(op)) {
     op.callBoxedForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd, *stack);
     return;
   }
@@ -127,36 +133,34 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
               "Expected all tensors to be on the same device, but found at least two devices, ",
               *device, " and ", *stray, "! (in ", op.operator_name(), ")");
   TORCH_CHECK_NOT_IMPLEMENTED(
-      device && op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), op.operator_name(),
+      device && op.hasComputedKernelForDispatchKey(key), op.operator_name(),
       " cannot run on the simulator, which has only the operators that the CPU has.");
 
   const c10::DeviceGuard guard(*device);
   drain_current_stream();
   Aliases aliases;
-  for (size_t index = 0; index < count; ++index) {
-    const c10::Argument& argument = schema.arguments()[index];
-    c10::IValue& value = (*stack)[first + index];
-    if (value.isDevice()) {
-      value = c10::Device(c10::kCPU);
-    } else if ((value.isNone() || value.isGenerator()) && is_generator(argument)) {
-      value = host_generator(value, guard.current_device());
-    } else {
-      const bool written = is_written(argument);
-      replace_tensors(value, [&](const at::Tensor& t) { return aliases.to_host(t, written); });
-    }
-  }
   {
     const HostScope scope;
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    for (size_t index = 0; index < count; ++index) {
+      const c10::Argument& argument = schema.arguments()[index];
+      c10::IValue& value = (*stack)[first + index];
+      if (value.isDevice()) {
+        value = c10::Device(c10::kCPU);
+      } else if ((value.isNone() || value.isGenerator()) && is_generator(argument)) {
+        value = host_generator(value, guard.current_device());
+      } else {
+        const bool written = is_written(argument);
+        replace_tensors(value, [&](const at::Tensor& t) { return aliases.to_host(t, written); });
+      }
+    }
+    const Redirect redirect;
+    op.redispatchBoxed(c10::DispatchKeySet(key), stack);
   }
-  aliases.write_back();
+  // Autograd leaves it to a foreach kernel to bump the versions of what it writes.
+  aliases.write_back(/*bump_versions=*/is_foreach(op));
   for (size_t index = first; index < stack->size(); ++index) {
     replace_tensors((*stack)[index], [&](const at::Tensor& t) { return aliases.to_device(t); });
   }
-}
-
-void run_without_aliasing(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
 }
 
 void copy_on_host(const at::Tensor& to, const at::Tensor& from) {
@@ -166,11 +170,10 @@ void copy_on_host(const at::Tensor& to, const at::Tensor& from) {
   }
   const c10::DeviceGuard guard(to.device());
   drain_current_stream();
+  const HostScope scope;
   Aliases aliases;
   const at::Tensor host_to = aliases.to_host(to, true);
   const at::Tensor host_from = aliases.to_host(from, false);
-  const c10::impl::ExcludeDispatchKeyGuard below_autograd(
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   host_to.copy_(host_from);
 }
 
@@ -191,16 +194,19 @@ std::string short_name(const c10::OperatorHandle& op) {
   return name.substr(name.rfind(':') + 1) + (overload.empty() ? "" : "." + overload);
 }
 
+bool is_among(const c10::OperatorHandle& op, std::initializer_list<std::string_view> names) {
+  const std::string name = short_name(op);
+  return std::ranges::find(names, name.substr(0, name.find('.'))) != names.end();
+}
+
 bool runs_on_host(const c10::OperatorHandle& op) {
-  const std::string_view name = op.operator_name().name;
   // It takes no generator, so on aliases it would draw from the CPU's. It runs without aliasing.
-  if (name == "aten::native_dropout") {
+  if (is_among(op, {"native_dropout"})) {
     return false;
   }
   // Left to their composite kernels, convolutions go to an operator that the CPU does not have.
   return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) || is_foreach(op) ||
-         name == "aten::convolution" || name == "aten::_convolution" ||
-         name == "aten::convolution_backward";
+         is_among(op, {"convolution", "_convolution", "convolution_backward"});
 }
 
 torch::Library& new_library(const std::string& name_space, c10::DispatchKey key) {

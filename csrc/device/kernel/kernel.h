@@ -6,13 +6,17 @@
 #include <torch/library.h>
 
 #include <string>
+#include <string_view>
 
 namespace npu::device {
 
 void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack);
 
 // For CPU kernels that never touch the bytes, and so work on NPU tensors as they are.
-void run_without_aliasing(const c10::OperatorHandle& op, torch::jit::Stack* stack);
+template <c10::DispatchKey Key = c10::DispatchKey::CPU>
+void run_without_aliasing(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.redispatchBoxed(c10::DispatchKeySet(Key), stack);
+}
 
 // copy_ within or between NPUs, whatever the dtypes and strides.
 void copy_on_host(const at::Tensor& to, const at::Tensor& from);
@@ -21,6 +25,8 @@ void copy_on_host(const at::Tensor& to, const at::Tensor& from);
 std::vector<c10::OperatorHandle> operators_in(const std::string& name_space);
 // Such as "add.Tensor".
 std::string short_name(const c10::OperatorHandle& op);
+// Whether it is any overload of one of these.
+bool is_among(const c10::OperatorHandle& op, std::initializer_list<std::string_view> names);
 // Whether run_on_host should serve the operator, rather than a decomposition.
 bool runs_on_host(const c10::OperatorHandle& op);
 

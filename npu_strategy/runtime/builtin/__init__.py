@@ -25,10 +25,19 @@ def register(*, after_other_work: bool) -> None:
     )
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     decompositions.register()
+    decompositions.implement("aten::_has_compatible_shallow_copy_type", _can_swap_data)
     distributed.register()
     if after_other_work:
         _forget_cached_detection()
         lazy.call_at_start(_check_autograd_knows_the_device)
+
+
+def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether ``tensor.data = other`` is allowed. Without it ``Module.to`` would untie weights."""
+    return tensor.layout == other.layout and all(
+        each.device.type in ("cpu", "npu") and not (each.is_nested or each.is_quantized)
+        for each in (tensor, other)
+    )
 
 
 def _forget_cached_detection() -> None:

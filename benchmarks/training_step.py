@@ -1,0 +1,81 @@
+"""An AdamW training step on one NPU, beside the same step on the CPU.
+
+On the simulator both run the same kernels, so the ratio is what the simulator costs.
+"""
+
+import copy
+from collections.abc import Callable
+
+from benchmarks.harness import keep_freed_memory, race, report
+
+if __name__ == "__main__":
+    keep_freed_memory()
+
+import torch
+from torch import nn
+
+from npu_strategy import runtime
+
+
+def mlp(width: int, batch: int) -> tuple[nn.Module, torch.Tensor]:
+    layers = [layer for _ in range(4) for layer in (nn.Linear(width, width), nn.GELU())]
+    return nn.Sequential(*layers), torch.randn(batch, width)
+
+
+def transformer(width: int, tokens: int) -> tuple[nn.Module, torch.Tensor]:
+    layer = nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 2), torch.randn(8, tokens, width)
+
+
+def convnet(channels: int, side: int) -> tuple[nn.Module, torch.Tensor]:
+    layers = [
+        layer
+        for inputs in (3, channels, channels)
+        for layer in (nn.Conv2d(inputs, channels, 3), nn.BatchNorm2d(channels), nn.ReLU())
+    ]
+    return nn.Sequential(*layers), torch.randn(32, 3, side, side)
+
+
+# Name, model and steps per timing.
+MODELS = (
+    ("tiny MLP", lambda: mlp(32, 16), 20),
+    ("tiny transformer", lambda: transformer(32, 8), 10),
+    ("MLP", lambda: mlp(1024, 256), 1),
+    ("convnet", lambda: convnet(32, 32), 1),
+    ("transformer", lambda: transformer(256, 64), 1),
+)
+
+
+def trainer(model: nn.Module, batch: torch.Tensor, device: str, steps: int) -> Callable[[], float]:
+    model, batch = copy.deepcopy(model).to(device), batch.to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train() -> float:
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = model(batch).square().mean()
+            loss.backward()
+            optimizer.step()
+        assert loss.device == torch.device(device)
+        return loss.item()
+
+    return train
+
+
+def main() -> None:
+    runtime.start()
+    torch.set_num_threads(1)
+    rows = []
+    for name, make, steps in MODELS:
+        torch.manual_seed(0)
+        model, batch = make()
+        contenders = {device: trainer(model, batch, device, steps) for device in ("cpu", "npu:0")}
+        torch.testing.assert_close(contenders["npu:0"](), contenders["cpu"](), rtol=1e-3, atol=0)
+        cpu, npu = race(contenders, rounds=25).values()
+        rows.append((name, steps, cpu, npu, f"{npu.median / cpu.median:.2f}x"))
+    columns = ("Model", "Steps", "CPU", "npu:0", "npu:0 / CPU")
+    report("Training step, one thread", columns, rows, on=runtime.describe())
+
+
+if __name__ == "__main__":
+    main()
