@@ -85,7 +85,7 @@ def _ninja_file(part: Part, compiler: list[str]) -> str:
         lines += [
             f"build {target}: run",
             f"  arguments = {words([*compiler, *flags, '-c', SOURCE_ROOT / source, '-o', target])}",
-            f"  step = {source}",
+            f"  step = {words([source])}",
         ]
     return "\n".join(lines) + "\n"
 

@@ -1,0 +1,112 @@
+"""Each way in which a machine is not ready gets its own message. No torch is imported here."""
+
+import os
+
+import pytest
+
+from tests.support.process import last_json, run_python
+
+pytestmark = pytest.mark.no_device
+
+REQUIRE = """
+import json, sys
+from npu_strategy import NPUUnavailableError, runtime
+try:
+    runtime.require()
+except NPUUnavailableError as error:
+    assert "torch" not in sys.modules
+    print(json.dumps(str(error)))
+"""
+FIND = """
+import json
+from npu_strategy import runtime
+cann = runtime.diagnose("ascend").cann
+print(json.dumps([str(cann.acl), cann.version, cann.on_library_path]))
+"""
+
+
+@pytest.fixture
+def machine(tmp_path):
+    """Variables for a process that sees these versions of torch and torch_npu."""
+
+    def describe(torch="2.13.0+cpu", torch_npu="2.13.0", cuda=None):
+        packages = tmp_path / "packages"
+        for name, version in (("torch", torch), ("torch_npu", torch_npu)):
+            if version:
+                (packages / name).mkdir(parents=True)
+                (packages / name / "__init__.py").write_text("raise SystemExit('imported')")
+                (metadata := packages / f"{name}-{version}.dist-info").mkdir()
+                (metadata / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        (packages / "torch/version.py").write_text(f"cuda: Optional[str] = {cuda!r}\n")
+        path = os.pathsep.join(filter(None, [str(packages), os.environ.get("PYTHONPATH")]))
+        return {"PYTHONPATH": path, "HOME": tmp_path, "LD_LIBRARY_PATH": None}
+
+    return describe
+
+
+def problems(config=None, **variables):
+    message = last_json(run_python(REQUIRE, config=config, **variables))
+    return [line for line in message.splitlines() if line.startswith("- ")], message
+
+
+def test_no_cann_says_where_it_looked_and_offers_the_simulator(machine):
+    (problem,), message = problems(**machine())
+    assert all(place in problem for place in ("libacl_rt.so", "ASCEND_HOME_PATH", "/usr/local"))
+    assert "NPU_STRATEGY_CONFIG=sim" in message
+
+
+def test_cann_too_old(machine, install_cann):
+    (problem,), _ = problems(ASCEND_HOME_PATH=install_cann("8.0.RC3"), **machine())
+    assert "CANN 8.0.RC3" in problem
+    assert "8.2 or newer" in problem
+
+
+def test_no_torch_npu(machine, install_cann):
+    (problem,), _ = problems(ASCEND_HOME_PATH=install_cann(), **machine(torch_npu=None))
+    assert "pip install 'torch-npu==2.13.*'" in problem
+
+
+@pytest.mark.parametrize("config", [None, "sim"])
+@pytest.mark.parametrize(
+    ("versions", "said"),
+    [
+        ({"torch_npu": "2.7.1.post3"}, "torch-npu 2.7.1.post3 does not match torch 2.13.0+cpu"),
+        ({"torch": "2.13.0", "cuda": "13.0"}, "CUDA build"),
+    ],
+)
+def test_torch_and_torch_npu_must_fit(machine, install_cann, config, versions, said):
+    (problem,), _ = problems(config, ASCEND_HOME_PATH=install_cann(), **machine(**versions))
+    assert said in problem
+
+
+def test_a_named_config_stops_the_import_of_torch_before_it_can_abort(machine):
+    result = run_python("import torch", check=False, **machine(torch="2.13.0", cuda="13.0"))
+    assert "NPUUnavailableError" in result.stderr
+    assert "CUDA build" in result.stderr
+
+
+def test_the_simulator_says_which_torch_it_needs(machine):
+    (problem,), _ = problems("sim", **machine(torch="2.7.1", torch_npu=None))
+    assert "needs torch 2.13 or newer" in problem
+
+
+def test_cann_is_found_however_it_was_installed(machine, install_cann):
+    variables = machine()
+    default = install_cann("8.2.RC1", home="Ascend/ascend-toolkit/latest")
+    named, sourced = install_cann("8.3.RC1", home="named"), install_cann("9.0.0", home="sourced")
+    (sourced / "lib64/libascendcl.so").unlink()
+
+    def found(**more):
+        return last_json(run_python(FIND, config=None, **(variables | more)))
+
+    assert found() == [f"{default}/lib64/libascendcl.so", "8.2.RC1", False]
+    assert found(ASCEND_HOME_PATH=named) == [f"{named}/lib64/libascendcl.so", "8.3.RC1", False]
+    both = found(ASCEND_HOME_PATH=named, LD_LIBRARY_PATH=f":/nowhere:{sourced}/lib64")
+    assert both == [f"{sourced}/lib64/libacl_rt.so", "9.0.0", True]
+
+
+def test_a_cann_that_does_not_load_names_its_set_up_script(machine, install_cann):
+    home = install_cann()
+    (home / "lib64/libnpusim.so").unlink()
+    _, message = problems(ASCEND_HOME_PATH=home, **machine())
+    assert f"source {home}/set_env.sh" in message
