@@ -20,6 +20,8 @@ constexpr int kGarbage = 0xFF;  // NaN in every floating-point type
 
 std::string last_system_error() { return std::generic_category().message(errno); }
 
+int create_file() { return memfd_create("npu-sim-memory", MFD_CLOEXEC); }
+
 size_t whole_pages(size_t size) {
   static const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   return (size + page - 1) / page * page;
@@ -59,10 +61,15 @@ std::byte* Span::live() const {
   return host;
 }
 
-AddressSpace::AddressSpace() : file_(memfd_create("npu-sim-memory", MFD_CLOEXEC)) {
+AddressSpace::AddressSpace() : file_(create_file()) {
   if (file_ < 0) {
     fail(kRtDriverError, "memfd_create: ", last_system_error());
   }
+}
+
+void AddressSpace::leave_parents_file() {
+  close(file_);
+  file_ = create_file();
 }
 
 void* AddressSpace::allocate_on(Device& device, size_t size) {

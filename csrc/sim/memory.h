@@ -75,6 +75,8 @@ class AddressSpace {
   size_t allocations() const;
   // The memfd behind all device memory of this process.
   int file() const { return file_; }
+  // For a child forked before any allocation, which would otherwise share its siblings' memory.
+  void leave_parents_file();
 
  private:
   void* add(std::shared_ptr<Region> region);

@@ -40,7 +40,12 @@ Runtime::Runtime() : settings(Settings::from_environment()) {
   }
   default_streams_.resize(devices_.size());
   exists = this;
-  pthread_atfork(nullptr, nullptr, [] { forked = exists.load()->phase != Phase::kFresh; });
+  pthread_atfork(nullptr, nullptr, [] {
+    forked = exists.load()->phase != Phase::kFresh;
+    if (!forked) {
+      exists.load()->memory.leave_parents_file();
+    }
+  });
 }
 
 int Runtime::device_count() const {

@@ -106,8 +106,10 @@ NPU_SIM_EXPORT AclStatus aclrtSetOpExecuteTimeOut(uint32_t /*seconds*/) {
   return acl_entry(__func__, [](Runtime& runtime) { runtime.current_device(); });
 }
 
+// A setting of the process. torch_npu's process group makes it when it is created, which Accelerate
+// does before it chooses a device.
 NPU_SIM_EXPORT AclStatus aclrtSetOpWaitTimeout(uint32_t /*seconds*/) {
-  return acl_entry(__func__, [](Runtime& runtime) { runtime.current_device(); });
+  return acl_entry(__func__, [](Runtime&) {});
 }
 
 }  // namespace npu::sim

@@ -120,6 +120,8 @@ def _main(module, name, size, layout):
             failed.value = 1
             barrier.abort()
 
+    # A parent that has only counted devices may fork, and its children must not share memory.
+    call("aclrtGetDeviceCount", ctypes.byref(ctypes.c_uint32()))
     if layout == "threads":
         call("aclInit", None)
     worker = context.Process if layout == "processes" else threading.Thread
