@@ -62,6 +62,11 @@ def vendor_kernels() -> Part:
     )
 
 
+def every_part() -> list[Part]:
+    """Those of both lanes, for the linter."""
+    return [builtin_device(), process_group(), vendor_kernels()]
+
+
 def load(part: Part) -> ctypes.CDLL:
     return ctypes.CDLL(str(build(part)))
 

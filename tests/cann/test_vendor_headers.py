@@ -16,7 +16,9 @@ pytestmark = needs_torch_npu
 HEADERS = sorted((SOURCE_ROOT / "cann").glob("*.h"))
 TEXT = "\n".join(header.read_text() for header in HEADERS)
 
-CONSTANTS = re.findall(r"\b(k\w+) =\s[^;,]+[;,]\s+// ((?:ACL|HCCL)_\w+)", TEXT)
+CONSTANTS = re.findall(r"\b(\w+) =\s[^;,]+[;,]\s+// ((?:ACL|HCCL)_\w+)", TEXT)
+CONFIG = re.search(r"struct CommConfig \{.*?\n\};", TEXT, re.DOTALL)[0]
+CONFIG_FIELDS = re.findall(r"(\w+)(?:\[\d+\])? = [^;]+;\s+// ((?:hccl|acl)\w+)", CONFIG)
 TYPES = re.findall(r"(?:using|struct) (\w+) [^\n]*// ((?:acl|Hccl)\w+)", TEXT)
 FUNCTION_LISTS = re.findall(r"#define (NPU_\w+_FUNCTIONS)\(X\)", TEXT)
 
@@ -30,7 +32,8 @@ template <class A, class B> struct Alike {
       (std::is_enum_v<A> || std::is_enum_v<B> || std::is_signed_v<A> == std::is_signed_v<B>);
 };
 template <> struct Alike<void, void> : std::true_type {};
-template <class A, class B> struct Alike<A*, B*> : Alike<std::remove_cv_t<A>, std::remove_cv_t<B>> {};
+template <class A, class B>
+struct Alike<A*, B*> : Alike<std::remove_cv_t<A>, std::remove_cv_t<B>> {};
 template <class R, class... A, class S, class... B> struct Alike<R(A...), S(B...)> {
   static constexpr bool value = Alike<R, S>::value && (Alike<A, B>::value && ...);
 };
@@ -58,7 +61,13 @@ def test_constants_types_and_prototypes_agree(tmp_path):
     assert len(CONSTANTS) == len(re.findall(r"// (?:ACL|HCCL)_\w+$", TEXT, re.MULTILINE)) > 60
     assert len(TYPES) >= 8
     assert len(FUNCTION_LISTS) >= 3
-    checks = [f"static_assert(long({ours}) == long({theirs}));" for ours, theirs in CONSTANTS]
+    assert len(CONFIG_FIELDS) >= 8
+    checks = ["constexpr auto magic = CommConfig{}.magic;"]
+    checks += [f"static_assert(long({ours}) == long({theirs}));" for ours, theirs in CONSTANTS]
+    checks += [
+        f"static_assert(offsetof(CommConfig, {ours}) == offsetof(HcclCommConfig, {theirs}));"
+        for ours, theirs in CONFIG_FIELDS
+    ]
     checks += [f"static_assert(Alike<{ours}, ::{theirs}>::value);" for ours, theirs in TYPES]
     checks.append(f"#define CHECK(r, name, p) {prototype('r', 'name', 'p')}")
     checks += [f"{functions}(CHECK)" for functions in FUNCTION_LISTS]

@@ -1,0 +1,56 @@
+"""Runs clang-tidy on every C++ file, with the flags that it is built with.
+
+Arguments, if any, keep only the files whose paths contain one of them.
+"""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from npu_strategy._build.compiler import compile_flags
+from npu_strategy._build.part import SOURCE_ROOT
+from npu_strategy.fusion import vm
+from npu_strategy.runtime import device_parts
+
+DATABASE = Path(__file__).parents[1] / "build/native/compile_commands.json"
+
+
+def translation_units() -> dict[Path, list[str]]:
+    units = {}
+    for part in (*device_parts.every_part(), vm.part()):
+        units |= {SOURCE_ROOT / source: compile_flags(part) for source in part.sources}
+    for entry in json.loads(DATABASE.read_text()):
+        words = shlex.split(entry["command"])
+        first = next(index for index, word in enumerate(words) if word.startswith(("-D", "-I")))
+        units[Path(entry["file"])] = words[first : words.index("-o")]
+    for source in (SOURCE_ROOT / "stress").glob("*.cpp"):
+        units.setdefault(source, ["-std=c++20", "-Wall", "-Wextra", f"-I{SOURCE_ROOT}"])
+    return units
+
+
+def passes(source: Path, flags: list[str]) -> bool:
+    command = ["clang-tidy", "--quiet", source, "--", *flags, "-Wno-unknown-warning-option"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    units = {
+        source: flags
+        for source, flags in translation_units().items()
+        if any(word in str(source) for word in sys.argv[1:] or [""])
+    }
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        failures = list(pool.map(passes, units, units.values())).count(False)
+    print(f"clang-tidy: {failures} of {len(units)} files have findings")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
