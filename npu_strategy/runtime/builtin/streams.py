@@ -25,7 +25,7 @@ class Stream(torch.Stream):
 
     @property
     def npu_stream(self) -> int:
-        return int(self.native_handle)
+        return int(self.native_handle)  # type: ignore[attr-defined]
 
     def wait_event(self, event: Any) -> None:
         event.wait(self)
