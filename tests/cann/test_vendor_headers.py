@@ -32,6 +32,9 @@ template <class A, class B> struct Alike {
       (std::is_enum_v<A> || std::is_enum_v<B> || std::is_signed_v<A> == std::is_signed_v<B>);
 };
 template <> struct Alike<void, void> : std::true_type {};
+// Ours is the vendor's without its newest fields. It states its own length.
+template <> struct Alike<npu::cann::CommConfig, HcclCommConfig>
+    : std::bool_constant<sizeof(npu::cann::CommConfig) <= sizeof(HcclCommConfig)> {};
 template <class A, class B>
 struct Alike<A*, B*> : Alike<std::remove_cv_t<A>, std::remove_cv_t<B>> {};
 template <class R, class... A, class S, class... B> struct Alike<R(A...), S(B...)> {
