@@ -37,7 +37,7 @@ lint: native .venv/torch-npu/.installed
 	mypy
 	lint-imports --no-cache
 	clang-format --dry-run --Werror $(CPP_FILES)
-	$(VENDOR_LANE) python .ci/check_cpp.py
+	$(VENDOR_LANE) TORCH_DEVICE_BACKEND_AUTOLOAD=0 python .ci/check_cpp.py
 
 format: .venv/.installed
 	ruff check --fix-only
