@@ -44,7 +44,8 @@ void Event::record(Stream& stream) {
 void Event::make_wait(Stream& stream) {
   require_waitable();
   // CANN reports success for another device's event, which autograd on torch_npu depends on, but
-  // only some chips then wait. This is one of the others, so code that relies on it reads stale data.
+  // only some chips then wait. This is one of the others, so code that relies on it reads stale
+  // data.
   if (&stream.device != &device) {
     return;
   }

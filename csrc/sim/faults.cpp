@@ -36,11 +36,11 @@ struct Rule {
   }
 };
 
-struct State {
+struct State {  // NOLINT(bugprone-random-generator-seed): set_jitter seeds it
   std::mutex mutex;
   std::vector<Rule> rules;
   uint64_t hits = 0;
-  std::mt19937_64 random;  // NOLINT(bugprone-random-generator-seed): set_jitter seeds it
+  std::mt19937_64 random;
   std::atomic<bool> has_rules = false;
   std::atomic<int64_t> jitter_us = 0;
 };

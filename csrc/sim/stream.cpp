@@ -125,7 +125,7 @@ void Stream::execute(const Task& task, faults::Delay delay) {
   if (stop_on_failure_.value_or(false)) {
     device.stop(*failure);
   } else if (!failure_) {
-    failure_ = failure;
+    failure_ = std::move(failure);
     failed_ = true;
   }
 }

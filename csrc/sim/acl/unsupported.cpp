@@ -15,10 +15,10 @@ AclStatus refuse(const char* function) {
 // No argument is read, and the caller removes them, so one signature serves all.
 #define NPU_SIM_REFUSES(name) \
   NPU_SIM_EXPORT AclStatus name() { return refuse(#name); }
-#define NPU_SIM_RETURNS_NULL(name) \
-  NPU_SIM_EXPORT void* name() {    \
-    refuse(#name);                 \
-    return nullptr;                \
+#define NPU_SIM_RETURNS_NULL(name)  \
+  NPU_SIM_EXPORT uintptr_t name() { \
+    refuse(#name);                  \
+    return 0;                       \
   }
 
 // clang-format off
