@@ -22,9 +22,6 @@ Event::Event(Device& device, Kind kind, uint32_t flags)
   if (flags == 0 || combined || (flags & (refused | ~kKnownFlags)) != 0) {
     fail(kRtParamInvalid, "this call cannot create an event with flags 0x", std::hex, flags);
   }
-  if (flags == kEventIpc) {
-    fail(kRtNotSupported, "the simulator has no interprocess events");
-  }
 }
 
 void Event::record(Stream& stream) {

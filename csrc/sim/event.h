@@ -21,23 +21,26 @@ class Event : public std::enable_shared_from_this<Event> {
   };
 
   Event(Device& device, Kind kind, uint32_t flags);
+  virtual ~Event() = default;
 
   Device& device;
 
-  void record(Stream& stream);
-  void make_wait(Stream& stream);
+  virtual void record(Stream& stream);
+  virtual void make_wait(Stream& stream);
   void reset(Stream& stream);
-  bool complete();
+  virtual bool complete();
   // Returns false at the timeout.
-  bool synchronize(Timeout timeout);
+  virtual bool synchronize(Timeout timeout);
   // When the latest record ran. Does not wait for it.
-  Clock::time_point time();
+  virtual Clock::time_point time();
+
+ protected:
+  void require_own(const Stream& stream, const char* action) const;
 
  private:
   // When one record ran; empty until it has.
   using Record = std::shared_ptr<std::optional<Clock::time_point>>;
 
-  void require_own(const Stream& stream, const char* action) const;
   void require_waitable() const;
   void require_host_visible() const;
   template <typename Predicate>

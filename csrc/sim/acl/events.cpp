@@ -1,12 +1,24 @@
 #include "sim/entry.h"
+#include "sim/ipc_event.h"
 
 namespace npu::sim {
 namespace {
 
 constexpr uint32_t kDefaultEventFlags = 0xE;
 
+void require_ipc_events(const Settings& settings) {
+  if (settings.family == ChipFamily::k910 || settings.chip.starts_with("Ascend950DT")) {
+    fail(kRtNotSupported, settings.chip, " has no interprocess events");
+  }
+}
+
 void create(Runtime& runtime, EventHandle* handle, Event::Kind kind, uint32_t flags) {
   require_pointer(static_cast<void*>(handle), "event");
+  if (kind == Event::Kind::kReusable && flags == kEventIpc) {
+    require_ipc_events(runtime.settings);
+    *handle = runtime.events.add(std::make_shared<IpcEvent>(runtime.current_device()));
+    return;
+  }
   *handle = runtime.events.add(std::make_shared<Event>(runtime.current_device(), kind, flags));
 }
 
@@ -44,6 +56,25 @@ AclStatus aclrtDestroyEvent(EventHandle handle) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     event(runtime, handle);
     runtime.events.remove(handle);
+  });
+}
+
+AclStatus aclrtIpcGetEventHandle(EventHandle handle, IpcEventHandle* exported) {
+  return acl_entry(__func__, [&](Runtime& runtime) {
+    require_pointer(exported, "handle");
+    const auto shared = std::dynamic_pointer_cast<IpcEvent>(event(runtime, handle));
+    if (!shared) {
+      fail(kRtParamInvalid, "the event was created without ACL_EVENT_IPC");
+    }
+    shared->export_to(*exported);
+  });
+}
+
+AclStatus aclrtIpcOpenEventHandle(IpcEventHandle exported, EventHandle* handle) {
+  return acl_entry(__func__, [&](Runtime& runtime) {
+    require_pointer(static_cast<void*>(handle), "event");
+    require_ipc_events(runtime.settings);
+    *handle = runtime.events.add(std::make_shared<IpcEvent>(runtime.current_device(), exported));
   });
 }
 

@@ -1,0 +1,181 @@
+#include "core/user_event.h"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <string>
+#include <thread>
+
+#include "cann/table.h"
+#include "core/context.h"
+
+namespace npu::core {
+namespace {
+
+// What aclrtCreateEvent uses: timed, and reusable without a reset.
+constexpr uint32_t kFlagsWithoutEx = 0xE;
+constexpr std::chrono::microseconds kPollInterval{200};
+
+std::atomic<bool> abandoned = false;
+
+}  // namespace
+
+void abandon_user_events() { abandoned = true; }
+
+bool UserEvent::interprocess_supported(int device) {
+  const cann::Table& table = cann::table();
+  if (table.aclrtCreateEventExWithFlag == nullptr || table.aclrtIpcGetEventHandle == nullptr ||
+      table.aclrtIpcOpenEventHandle == nullptr) {
+    return false;
+  }
+  try {
+    const UserEvent trial(device, Kind::kInterprocess);
+    return true;
+  } catch (const cann::Error& error) {
+    // A runtime that predates the flag calls it invalid.
+    if (error.code() == cann::kRtNotSupported || error.code() == cann::kRtParamInvalid) {
+      return false;
+    }
+    throw;
+  }
+}
+
+UserEvent::UserEvent(int device, Kind kind)
+    : device_(device), kind_(kind), recorded_(kind == Kind::kInterprocess) {
+  const DeviceGuard guard(device);
+  if (kind == Kind::kExternal) {
+    NPU_CALL(aclrtCreateEventWithFlag, &handle_, cann::kEventExternal);
+  } else if (kind == Kind::kInterprocess) {
+    NPU_CALL(aclrtCreateEventExWithFlag, &handle_, cann::kEventIpc);
+  } else if (cann::table().aclrtCreateEventExWithFlag == nullptr) {
+    NPU_CALL(aclrtCreateEventWithFlag, &handle_, kFlagsWithoutEx);
+  } else {
+    NPU_CALL(aclrtCreateEventExWithFlag, &handle_,
+             cann::kEventSync | (kind == Kind::kTimed ? cann::kEventTimeLine : 0));
+  }
+}
+
+UserEvent::UserEvent(int device, const cann::IpcEventHandle& exported)
+    : device_(device), kind_(Kind::kInterprocess), recorded_(true) {
+  const DeviceGuard guard(device);
+  NPU_CALL(aclrtIpcOpenEventHandle, exported, &handle_);
+}
+
+UserEvent::~UserEvent() {
+  if (in_bad_fork() || abandoned) {
+    return;
+  }
+  try {
+    const DeviceGuard guard(device_);
+    NPU_CALL(aclrtDestroyEvent, handle_);
+  } catch (const std::exception& error) {
+    log_ignored("destroying an event", error);
+  }
+}
+
+cann::IpcEventHandle UserEvent::exported() const {
+  const DeviceGuard guard(device_);
+  cann::IpcEventHandle result{};  // the runtime fills only part of it
+  NPU_CALL(aclrtIpcGetEventHandle, handle_, &result);
+  return result;
+}
+
+void UserEvent::record(const Stream& stream) {
+  require_own(stream, "recorded");
+  const DeviceGuard guard(device_);
+  NPU_CALL(aclrtRecordEvent, handle_, stream.handle);
+  recorded_ = true;
+}
+
+void UserEvent::block(const Stream& stream) {
+  if (kind_ != Kind::kInterprocess) {
+    require_own(stream, "waited for");
+  }
+  const DeviceGuard guard(stream.device);
+  if (kind_ == Kind::kExternal) {
+    const std::scoped_lock lock(external_mutex_);
+    if (awaited_) {
+      throw std::runtime_error(
+          "An external event can be waited for only once. Call reset() before using it again.");
+    }
+    NPU_CALL(aclrtStreamWaitEvent, stream.handle, handle_);
+    awaited_ = true;
+  } else if (recorded_) {
+    NPU_CALL(aclrtStreamWaitEvent, stream.handle, handle_);
+  }
+}
+
+void UserEvent::reset(const Stream& stream) {
+  require_own(stream, "reset");
+  const DeviceGuard guard(device_);
+  const std::scoped_lock lock(external_mutex_);
+  NPU_CALL(aclrtResetEvent, handle_, stream.handle);
+  awaited_ = false;
+}
+
+bool UserEvent::done() const {
+  if (!recorded_) {
+    return true;
+  }
+  const DeviceGuard guard(device_);
+  cann::EventStatus status = cann::kEventNotReady;
+  NPU_CALL(aclrtQueryEventStatus, handle_, &status);
+  return status == cann::kEventComplete;
+}
+
+void UserEvent::synchronize() const {
+  if (recorded_) {
+    const DeviceGuard guard(device_);
+    NPU_CALL(aclrtSynchronizeEvent, handle_);
+  }
+}
+
+bool UserEvent::synchronize_for(std::chrono::milliseconds timeout) const {
+  if (recorded_ && timeout.count() > 0 &&
+      cann::table().aclrtSynchronizeEventWithTimeout != nullptr) {
+    const DeviceGuard guard(device_);
+    const auto milliseconds =
+        std::min<int64_t>(timeout.count(), std::numeric_limits<int32_t>::max());
+    try {
+      NPU_CALL(aclrtSynchronizeEventWithTimeout, handle_, static_cast<int32_t>(milliseconds));
+      return true;
+    } catch (const cann::Error& error) {
+      if (error.code() == cann::kRtEventSyncTimeout) {
+        return false;
+      }
+      throw;
+    }
+  }
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!done()) {
+    if (std::chrono::steady_clock::now() >= deadline) {
+      return false;
+    }
+    std::this_thread::sleep_for(kPollInterval);
+  }
+  return true;
+}
+
+float UserEvent::milliseconds_until(const UserEvent& end) const {
+  const DeviceGuard guard(device_);
+  float milliseconds = 0;
+  NPU_CALL(aclrtEventElapsedTime, &milliseconds, handle_, end.handle_);
+  return milliseconds;
+}
+
+uint64_t UserEvent::timestamp_us() const {
+  const DeviceGuard guard(device_);
+  uint64_t microseconds = 0;
+  NPU_CALL(aclrtEventGetTimestamp, handle_, &microseconds);
+  return microseconds;
+}
+
+void UserEvent::require_own(const Stream& stream, const char* action) const {
+  if (stream.device != device_) {
+    throw std::runtime_error("An event of npu:" + std::to_string(device_) + " cannot be " + action +
+                             " on a stream of npu:" + std::to_string(stream.device) +
+                             ". Use one event per device.");
+  }
+}
+
+}  // namespace npu::core

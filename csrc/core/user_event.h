@@ -1,0 +1,66 @@
+// The event behind npu_strategy.Event: every kind that ACL has, and waits that can time out.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <mutex>
+
+#include "core/stream.h"
+
+namespace npu::core {
+
+// Thread-safe.
+class NPU_API UserEvent {
+ public:
+  enum class Kind : uint8_t {
+    kPlain,
+    kTimed,
+    // Any process or device may record it or wait for it.
+    kInterprocess,
+    // A flag that one stream sets and one waits for, in either order, until it is reset.
+    kExternal,
+  };
+
+  static bool interprocess_supported(int device);
+
+  UserEvent(int device, Kind kind);
+  // Opens another process's event, which must still exist there.
+  UserEvent(int device, const cann::IpcEventHandle& exported);
+  ~UserEvent();
+  UserEvent(const UserEvent&) = delete;
+  UserEvent& operator=(const UserEvent&) = delete;
+
+  int device() const { return device_; }
+  cann::EventHandle handle() const { return handle_; }
+  cann::IpcEventHandle exported() const;
+
+  void record(const Stream& stream);
+  // Only an interprocess event can hold up a stream of another device.
+  void block(const Stream& stream);
+  void reset(const Stream& stream);
+
+  bool done() const;
+  void synchronize() const;
+  // Returns false if the time runs out.
+  bool synchronize_for(std::chrono::milliseconds timeout) const;
+  // Both events must be done.
+  float milliseconds_until(const UserEvent& end) const;
+  uint64_t timestamp_us() const;
+
+ private:
+  void require_own(const Stream& stream, const char* action) const;
+
+  const int device_;
+  const Kind kind_;
+  cann::EventHandle handle_ = nullptr;
+  // Whether there may be a record to wait for. Another process can make one at any time.
+  std::atomic<bool> recorded_;
+  std::mutex external_mutex_;
+  bool awaited_ = false;
+};
+
+// From now on events are left for the process's exit to free, since torch_npu finalises CANN first.
+NPU_API void abandon_user_events();
+
+}  // namespace npu::core

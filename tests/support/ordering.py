@@ -1,0 +1,64 @@
+"""Producers and consumers for ordering tests.
+
+They are non-blocking copies, because an operator drains its streams and so would hide a lost wait.
+"""
+
+import itertools
+from contextlib import contextmanager
+
+import torch
+
+from npu_strategy import _C, runtime
+from tests.support import simulator
+
+_serial = itertools.count(1)
+
+
+def open_devices():
+    """torch_npu can give out a device's streams only once that device has been current."""
+    runtime.start()
+    for device in range(torch.npu.device_count()):
+        runtime.current_stream(device)
+
+
+def fresh_values(length=1024):
+    """Pinned, and unlike anything that was in device memory before."""
+    return torch.full((length,), float(next(_serial))).pin_memory()
+
+
+def late_copy(target, source, stream, delay=0.05):
+    with torch.npu.stream(stream):
+        runtime.raw_stream(stream)
+        with simulator.slow_copies(delay):
+            target.copy_(source, non_blocking=True)
+            runtime.raw_stream(stream)
+
+
+def late_upload(stream, delay=0.05):
+    """A tensor that the stream will fill after a delay, and the values that it will then have."""
+    values = fresh_values()
+    with torch.npu.stream(stream):
+        tensor = torch.empty(values.shape, device=stream.device)
+    late_copy(tensor, values, stream, delay)
+    return tensor, values
+
+
+def read_on(stream, tensor):
+    host = torch.empty(tensor.shape, dtype=tensor.dtype).pin_memory()
+    with torch.npu.stream(stream):
+        host.copy_(tensor, non_blocking=True)
+        stream.synchronize()
+    return host
+
+
+@contextmanager
+def hidden(*functions):
+    """Make the core see a CANN that lacks these optional functions."""
+    runtime.start()
+    for function in functions:
+        _C.hide_function(function, True)
+    try:
+        yield
+    finally:
+        for function in functions:
+            _C.hide_function(function, False)
