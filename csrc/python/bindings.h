@@ -24,5 +24,7 @@ inline uintptr_t number(const void* pointer) { return reinterpret_cast<uintptr_t
 void bind_runtime(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_comm(py::module_& module);
+void bind_events(py::module_& module);
+void bind_snapshots(py::module_& module);
 
 }  // namespace npu::python

@@ -7,4 +7,6 @@ PYBIND11_MODULE(_C, module) {
   npu::python::bind_runtime(module);
   npu::python::bind_memory(module);
   npu::python::bind_comm(module);
+  npu::python::bind_events(module);
+  npu::python::bind_snapshots(module);
 }

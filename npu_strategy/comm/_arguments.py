@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from npu_strategy import _C
+from npu_strategy import runtime
 
 Device = torch.device | str | int
 
@@ -15,28 +15,10 @@ def npu(index: int) -> torch.device:
     return torch.device("npu", index)
 
 
-def npu_index(device: Device | None) -> int:
-    """None, and an ``npu`` with no index, mean the current device."""
-    if isinstance(device, str):
-        device = torch.device(device)
-    if isinstance(device, torch.device):
-        if device.type != "npu":
-            raise ValueError(f"Expected an NPU, not {device}.")
-        device = device.index
-    if device is None:
-        return int(torch.npu.current_device())  # type: ignore[attr-defined]
-    if isinstance(device, bool) or not hasattr(device, "__index__"):
-        raise TypeError(f"A device is an index, a string or a torch.device, not {device!r}.")
-    index = operator.index(device)
-    if not 0 <= index < (count := _C.device_count()):
-        raise RuntimeError(f"There is no npu:{index}: this process sees npu:0 to npu:{count - 1}.")
-    return index
-
-
 def npu_indices(devices: Iterable[Device]) -> list[int]:
     if isinstance(devices, Device):
         raise TypeError(f"'devices' is a list of devices, not {devices!r}.")
-    if not (indices := [npu_index(device) for device in devices]):
+    if not (indices := [runtime.npu_index(device) for device in devices]):
         raise RuntimeError("'devices' is empty: name at least one NPU.")
     return indices
 

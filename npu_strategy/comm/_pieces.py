@@ -88,16 +88,10 @@ def _cut(tensor: Tensor, count: int, sizes: Iterable[int] | None, dim: int) -> S
 def _checked_streams(
     streams: Iterable[Stream | None] | None, indices: Sequence[int]
 ) -> list[Stream | None]:
-    streams = list(streams or ())[: len(indices)]
+    streams = [None if s is None else runtime.checked_stream(s) for s in streams or ()]
+    del streams[len(indices) :]
     for position, (stream, index) in enumerate(zip(streams, indices, strict=False)):
-        if stream is None:
-            continue
-        if not hasattr(type(stream), "npu_stream"):
-            raise TypeError(
-                f"streams[{position}] must be a torch.npu.Stream or None, "
-                f"not {type(stream).__name__}."
-            )
-        if stream.device.index != index:
+        if stream is not None and stream.device_index != index:
             raise RuntimeError(
                 f"streams[{position}] is on {stream.device}, but its piece goes to npu:{index}."
             )
@@ -112,15 +106,15 @@ def _carried_by(
     if all(stream is None for stream in wanted):
         yield
         return
-    streams = [s or _transport.current_stream(i) for s, i in zip(wanted, indices, strict=True)]
-    carriers = {home: _transport.current_stream(home)} if home >= 0 else {}
+    streams = [s or runtime.current_stream(i) for s, i in zip(wanted, indices, strict=True)]
+    carriers = {home: runtime.current_stream(home)} if home >= 0 else {}
     others = []
     for stream, index in zip(streams, indices, strict=True):
         if carriers.setdefault(index, stream) != stream:
             others.append((carriers[index], stream))
     with contextlib.ExitStack() as stack:
         for stream in carriers.values():
-            stack.enter_context(torch.npu.stream(stream))  # type: ignore[attr-defined]
+            stack.enter_context(torch.get_device_module("npu").stream(stream))
         for carrier, stream in others:
             carrier.wait_stream(stream)
         yield
@@ -215,7 +209,7 @@ def _destination(device: Device | None) -> torch.device:
         isinstance(device, str | torch.device) and torch.device(device).type == "cpu"
     ):
         return torch.device("cpu")
-    return _arguments.npu(_arguments.npu_index(device))
+    return _arguments.npu(runtime.npu_index(device))
 
 
 def _empty_result(tensors: Sequence[Tensor], shape: list[int], device: torch.device) -> Tensor:

@@ -41,7 +41,7 @@ class Plan:
         buffer_size = _arguments.checked_buffer_size(buffer_size)
         self._layout = Layout(_tensors.signature(tensors), buffer_size)
         self._lock = threading.Lock()
-        self._streams = [_transport.current_stream(device) for device in self.devices]
+        self._streams = [runtime.current_stream(device) for device in self.devices]
         staging_size = _reduce.staging_size(self._layout) if len(self.devices) > 1 else 0
         # A plan that is made during validation must still serve training.
         with torch.inference_mode(False):
@@ -169,7 +169,7 @@ class Plan:
     def _follow_current_streams(self) -> None:
         """The buffers are reused, so a new stream must wait for the one that last had them."""
         for rank, device in enumerate(self.devices):
-            stream = _transport.current_stream(device)
+            stream = runtime.current_stream(device)
             if stream != self._streams[rank]:
                 stream.wait_stream(self._streams[rank])
                 for buffer in (self._staging[rank], *(self._flats[rank - 1] if rank else ())):

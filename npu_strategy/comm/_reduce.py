@@ -44,7 +44,7 @@ def reduce_add_coalesced(
         The sum of each column. It is sparse if the whole column is.
     """
     runtime.start()
-    rows, root = [list(row) for row in inputs], _arguments.npu_index(destination)
+    rows, root = [list(row) for row in inputs], runtime.npu_index(destination)
     buffer_size = _arguments.checked_buffer_size(buffer_size)
     if len({len(row) for row in rows}) > 1:
         raise ValueError(f"The rows of 'inputs' differ in length: {[len(row) for row in rows]}.")

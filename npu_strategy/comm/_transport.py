@@ -75,10 +75,6 @@ def new_batch(devices: Sequence[int]) -> _C.Batch:
     return _C.Batch(devices, _MAX_COUNT)
 
 
-def current_stream(device: int) -> Any:
-    return torch.npu.current_stream(device)  # type: ignore[attr-defined]
-
-
 @functools.cache
 def _release_at_exit() -> None:
     # Registered after torch_npu's own handler, so it runs before CANN is finalised.
@@ -93,7 +89,7 @@ def launch(
     if hccl is None:
         hccl = batch.crosses_devices and uses_hccl(devices)
     # Read last of all: reading a handle is what puts torch_npu's queued work ahead of ours.
-    handles = [runtime.raw_stream(streams.get(d) or current_stream(d)) for d in devices]
+    handles = [runtime.raw_stream(streams.get(d) or runtime.current_stream(d)) for d in devices]
     if hccl:
         _release_at_exit()
         batch.launch_on_hccl(handles)

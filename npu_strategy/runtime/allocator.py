@@ -1,16 +1,148 @@
-"""Applies the configuration's ``allocator`` section when the device starts."""
+"""Chooses the allocator, and puts it in place when the device starts."""
+
+import ctypes
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from npu_strategy import _C
+from npu_strategy._build import build
+from npu_strategy.config import Config
 from npu_strategy.config.allocator import Allocator
 from npu_strategy.errors import ConfigError
+from npu_strategy.runtime import device_parts
+
+_DEFAULT_HCCL_BUFFER_MIB = 200
 
 
-def apply(allocator: Allocator) -> None:
-    if allocator.kind != "caching":
-        raise ConfigError(f"allocator kind {allocator.kind!r} is not available; use 'caching'.")
-    if allocator.limit is not None:
-        npu = torch.get_device_module("npu")
+@dataclass
+class Plugin:
+    """The addresses of a user's functions. 0 is a hook that it does not have."""
+
+    alloc: int
+    free: int
+    init: int = 0
+    reset: int = 0
+    memory_fraction: int = 0
+    base_alloc: int = 0
+    reset_peak: int = 0
+
+    @classmethod
+    def load(cls, library: str | Path, **symbols: str) -> "Plugin":
+        """Raises OSError for the library and AttributeError for a symbol."""
+        loaded = ctypes.CDLL(os.fspath(library))
+        return cls(
+            **{
+                role: ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+                for role, symbol in symbols.items()
+            }
+        )
+
+
+@dataclass
+class _State:
+    # Given in code, and so put before the configuration.
+    chosen: tuple[Allocator, Plugin | None] | None = None
+    core_in_charge: bool = False
+
+
+_state = _State()
+
+
+def plugin_of(section: Allocator) -> Plugin | None:
+    if section.library is None:
+        return None
+    symbols = {role.name: name for role in fields(Plugin) if (name := getattr(section, role.name))}
+    try:
+        return Plugin.load(section.library, **symbols)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot load the allocator plug-in: {error}. "
+            "allocator.library must name a shared library, built with `cc -shared -fPIC`."
+        ) from None
+    except AttributeError as error:
+        raise ConfigError(
+            f'The allocator plug-in lacks a function: {error}. In C++, declare it extern "C".'
+        ) from None
+
+
+def prepare(section: Allocator) -> None:
+    """Do ahead whatever can fail: torch_npu garbles an error that is raised while it starts."""
+    plugin_of(section)
+    if section.kind != "caching" and has_torch_npu():
+        build(device_parts.allocator_shim())
+
+
+def choose(section: Allocator, plugin: Plugin | None = None) -> None:
+    """For this process only, in place of the configuration's section."""
+    if _npu().is_initialized():
+        raise ConfigError(
+            "It is too late to change the allocator: the NPU has already been used. "
+            "Choose it before the first use, or in the configuration's allocator section."
+        )
+    prepare(section)
+    _state.chosen = section, plugin or plugin_of(section)
+
+
+def has_torch_npu() -> bool:
+    return str(_npu().__name__).startswith("torch_npu")
+
+
+def core_in_charge() -> bool:
+    """Whether tensors come from our allocators, rather than from one of torch_npu's."""
+    return _state.core_in_charge
+
+
+def apply(config: Config) -> None:
+    section, plugin = _state.chosen or (config.allocator, plugin_of(config.allocator))
+    if has_torch_npu() and section.kind == "caching":
+        _tune_torch_npus(section)
+        return
+    if has_torch_npu() and _npu().get_allocator_backend() != "native":
+        raise ConfigError(
+            f"The allocator is to be {section.kind!r}, but torch.npu.change_current_allocator() "
+            "has installed another. Use only one of the two."
+        )
+    limit = section.limit
+    _C.configure_allocator(
+        _C.AllocatorKind.__members__[section.kind],
+        limit_bytes=(limit.size or 0) if limit else 0,
+        limit_fraction=limit.fraction if limit else 1.0,
+        headroom=_hccl_buffer_bytes(),
+        plugin=plugin,
+    )
+    if has_torch_npu():
+        device_parts.load(device_parts.allocator_shim()).npu_strategy_install_allocator()
+    _state.core_in_charge = True
+
+
+def _tune_torch_npus(section: Allocator) -> None:
+    npu = _npu()
+    # A configuration's keys have reached it through the environment.
+    if _state.chosen and (tuning := section.tuning()):
+        npu.memory._set_allocator_settings(",".join(map(":".join, tuning.items())))
+    if section.limit is None:
+        return
+    # It can be asked only about a device that has been made current, and it does not switch back.
+    current = npu.current_device()
+    try:
         for device in range(npu.device_count()):
-            capacity = npu.get_device_properties(device).total_memory
-            npu.set_per_process_memory_fraction(allocator.limit.bytes(capacity) / capacity, device)
+            npu.set_device(device)
+            npu.current_stream()  # autograd aborts on a device that is open but has no streams
+            _, capacity = npu.mem_get_info(device)
+            npu.set_per_process_memory_fraction(section.limit.bytes(capacity) / capacity, device)
+    finally:
+        npu.set_device(current)
+
+
+def _hccl_buffer_bytes() -> int:
+    """What one communicator takes of each device."""
+    setting = os.environ.get("HCCL_BUFFSIZE", "")
+    return 2 * 2**20 * (int(setting) if setting.isdecimal() else _DEFAULT_HCCL_BUFFER_MIB)
+
+
+def _npu() -> Any:
+    return torch.get_device_module("npu")

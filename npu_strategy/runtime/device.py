@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -64,6 +65,44 @@ def capabilities() -> Capabilities:
         hccl=_C.has_function("HcclCommInitAll"),
         bfloat16=_npu().is_bf16_supported(),
     )
+
+
+def npu_index(device: torch.device | str | int | None) -> int:
+    """The index of a visible NPU. None, and an ``npu`` with no index, mean the current one."""
+    parse = sys.modules["torch"].device
+    given: Any = device
+    if isinstance(given, str | parse):
+        if parse(given).type != "npu":
+            raise ValueError(f"Expected an NPU, not {given}.")
+        given = parse(given).index
+    if given is None:
+        return int(_npu().current_device())
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"A device is an index, a string or a torch.device, not {given!r}.")
+    index = operator.index(given)
+    if not 0 <= index < (count := _npu().device_count()):
+        raise RuntimeError(f"There is no npu:{index}: this process sees npu:0 to npu:{count - 1}.")
+    return index
+
+
+def current_stream(device: int) -> Any:
+    """The device's current ``torch.npu.Stream``. Call this too after opening a device another way.
+
+    torch_npu creates a device's streams only while it is current. Until then asking for one fails,
+    and if the device is open, any backward pass aborts the process.
+    """
+    with _npu().device(device):
+        return _npu().current_stream()
+
+
+def checked_stream(stream: object) -> Any:
+    """The ``torch.npu.Stream`` that `stream` is or stands for."""
+    if not isinstance(stream, sys.modules["torch"].Stream) or stream.device.type != "npu":
+        raise TypeError(f"Expected a torch.npu.Stream, not {stream!r}.")
+    if hasattr(type(stream), "npu_stream"):
+        return stream
+    names = ("stream_id", "device_index", "device_type")
+    return _npu().Stream(**{name: getattr(stream, name) for name in names})
 
 
 def raw_stream(stream: Any) -> int:

@@ -62,9 +62,19 @@ def vendor_kernels() -> Part:
     )
 
 
+def allocator_shim() -> Part:
+    return torch_part(
+        "allocator-shim",
+        "the allocators under torch_npu",
+        ("device/allocator_shim/shim.cpp",),
+        links=(libraries.CORE,),
+        with_torch_npu=True,
+    )
+
+
 def every_part() -> list[Part]:
     """Those of both lanes, for the linter."""
-    return [builtin_device(), process_group(), vendor_kernels()]
+    return [builtin_device(), process_group(), vendor_kernels(), allocator_shim()]
 
 
 def load(part: Part) -> ctypes.CDLL:

@@ -86,7 +86,10 @@ def parts() -> list[Part]:
     from npu_strategy.runtime import device_parts
 
     built_in = _usable(diagnose("sim")).lane is Lane.BUILT_IN
-    return [device_parts.builtin_device() if built_in else device_parts.vendor_kernels()]
+    if built_in:
+        return [device_parts.builtin_device()]
+    shim = [] if config().allocator.kind == "caching" else [device_parts.allocator_shim()]
+    return [device_parts.vendor_kernels(), *shim]
 
 
 def prepare() -> Findings:
@@ -133,6 +136,9 @@ def attach(just_imported: str | None = None, *, late: bool = False) -> None:
             vendor.install_simulated_kernels()
         _state.attached = True
     torch.get_device_module("npu")._lazy_call(_on_device_start)
+    from npu_strategy.runtime import allocator
+
+    allocator.prepare(config().allocator)
 
 
 def require() -> None:
@@ -153,7 +159,13 @@ def start() -> None:
     """Initialise the device, unless that has been done."""
     if _state.started_by is None or not sys.modules["npu_strategy._C"].started():
         require()
-        sys.modules["torch"].npu.init()
+        try:
+            sys.modules["torch"].npu.init()
+        except Exception as error:
+            # torch_npu buries what _on_device_start raises under an error of its own.
+            if isinstance(error.__context__, ConfigError):
+                raise error.__context__ from None
+            raise
 
 
 def torch_npu_stand_in() -> ModuleSpec | None:
@@ -187,7 +199,7 @@ def _on_device_start() -> None:
     from npu_strategy.runtime import allocator
 
     _C.start()
-    allocator.apply(config().allocator)
+    allocator.apply(config())
     _state.started_by = _users_line()
 
 

@@ -1,10 +1,16 @@
 import pytest
 
-from npu_strategy import comm
+from npu_strategy import _C, comm
+from tests.support.ordering import open_devices
 
 
-@pytest.fixture(params=["auto", "copy"])
+@pytest.fixture(autouse=True)
+def _no_communicators():
+    open_devices()
+    _C.release_communicators()
+
+
+@pytest.fixture(params=["hccl", "copy"])
 def transport(request):
-    """`auto` is HCCL on all four devices, and on fewer until the four have a communicator."""
     with comm.transport(request.param):
         yield request.param

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from npu_strategy import _C, comm
+from npu_strategy import comm
 from npu_strategy.comm import _transport
 from tests.comm.support import ALL, Cases, assert_holds
 
@@ -19,9 +19,6 @@ def cases(request, monkeypatch):
         monkeypatch.setattr(_transport, "_MAX_COUNT", 100)
     with comm.transport(request.param.split()[0]):
         yield [Cases(f"{request.node.name} {seed}") for seed in range(30)]
-    for device in ALL:
-        torch.npu.synchronize(device)
-    _C.release_communicators()
 
 
 def summable_dtype(case):

@@ -6,15 +6,38 @@ import torch
 
 from npu_strategy import _C
 from npu_strategy.runtime.builtin import lazy
+from npu_strategy.runtime.builtin.allocators import (
+    MemPool,
+    NPUPluggableAllocator,
+    caching_allocator_alloc,
+    caching_allocator_delete,
+    change_current_allocator,
+    get_allocator_backend,
+    use_mem_pool,
+)
 from npu_strategy.runtime.builtin.devices import Device, index_of
+from npu_strategy.runtime.builtin.history import (  # noqa: F401
+    _dump_snapshot,
+    _record_memory_history,
+    _snapshot,
+    memory_snapshot,
+)
 
 __all__ = [
+    "MemPool",
+    "NPUPluggableAllocator",
+    "caching_allocator_alloc",
+    "caching_allocator_delete",
+    "change_current_allocator",
     "empty_cache",
+    "get_allocator_backend",
+    "get_per_process_memory_fraction",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
     "memory_reserved",
+    "memory_snapshot",
     "memory_stats",
     "memory_stats_as_nested_dict",
     "memory_summary",
@@ -22,6 +45,7 @@ __all__ = [
     "reset_max_memory_allocated",
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
+    "use_mem_pool",
 ]
 
 
@@ -85,6 +109,11 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
         raise ValueError(f"The fraction must be between 0 and 1, not {fraction}.")
     _, total = mem_get_info(device)
     _C.set_memory_limit(index_of(device), int(fraction * total))
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    _, total = mem_get_info(device)
+    return _C.memory_limit(index_of(device)) / total
 
 
 def _stat(device: Device, key: str) -> int:

@@ -1,0 +1,6 @@
+runtime: sim
+allocator:
+  kind: plugin
+  library: ./libplugin.so
+  alloc: plugin_alloc
+  free: plugin_free

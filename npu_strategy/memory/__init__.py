@@ -1,0 +1,27 @@
+"""Device memory: one interface under every kind of allocator."""
+
+from npu_strategy.memory._allocator import (
+    empty_cache,
+    erase_stream,
+    record_stream,
+    reset_peaks,
+    set_limit,
+    stats,
+    use_allocator,
+)
+from npu_strategy.memory._pool import Pool, use_pool
+from npu_strategy.memory._trace import snapshot, trace
+
+__all__ = [
+    "Pool",
+    "empty_cache",
+    "erase_stream",
+    "record_stream",
+    "reset_peaks",
+    "set_limit",
+    "snapshot",
+    "stats",
+    "trace",
+    "use_allocator",
+    "use_pool",
+]
