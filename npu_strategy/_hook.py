@@ -32,6 +32,7 @@ _AFTER: "dict[str, tuple[str, ...]]" = {
         ("lightning.fabric", "connector"),
     )
 }
+_AFTER["npu_strategy.runtime.builtin"] = ("_stock_parallel", "install")
 
 
 def install() -> None:

@@ -219,7 +219,12 @@ class Engine:
             for (shard, size), device in zip(pieces, self.devices, strict=False)
         ]
         return Merger(
-            shards, self.devices[0], habits, self.notices, "mean" if callable(told) else told
+            shards,
+            self.devices[0],
+            habits,
+            self.notices,
+            loss_reduction="mean" if callable(told) else told,
+            is_training_step=call.name == "training_step",
         )
 
 

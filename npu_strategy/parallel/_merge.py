@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from npu_strategy import comm
+from npu_strategy.parallel._crossing import gather, move
 from npu_strategy.parallel._notices import Notices
 from npu_strategy.parallel._reduction import Kind
 from npu_strategy.parallel._scalars import (
@@ -43,6 +43,7 @@ class Merger:
     """How the user says that the loss is reduced."""
     fallback: Kind | None = None
     """How to combine a scalar whose reduction is not known. By default its type decides."""
+    is_training_step: bool = False
     always_rows: bool = False
     """Whether arrays are known to hold samples, as a metric's arguments do."""
 
@@ -66,6 +67,8 @@ class Merger:
         first = values[0]
         if all(map(is_scalar, values)):
             return self.loss(values, path) if _is_loss(values, path) else self.scalar(values, path)
+        if self.is_training_step and _is_loss(values, path):  # Of shape (1,), which is not a row.
+            return self.loss([value.reshape(()) for value in values], path).reshape(first.shape)
         if all(map(is_array, values)):
             return self.arrays(values, path)
         if isinstance(first, PackedSequence):
@@ -158,9 +161,10 @@ class Merger:
             return numpy.concatenate(values, dim)
         if all(value.is_cpu for value in values):
             return torch.cat(list(values), dim)
-        if any(value.requires_grad or value.is_cpu or value.is_complex() for value in values):
-            return torch.cat([value.to(self.root) for value in values], dim)
-        return comm.gather(values, dim, self.root)
+        # A shard with nothing to report may make an empty tensor of any dtype, on the host.
+        if any(value.is_cpu or value.dtype != values[0].dtype for value in values):
+            return torch.cat([move(value, self.root) for value in values], dim)
+        return gather(values, self.root, dim)
 
     def as_read(self, values: Sequence[Any]) -> Any | None:
         return combine_as_read(values, self.shards, self.root, self.habits)
@@ -201,10 +205,17 @@ class Merger:
             numbers = [v.item() if isinstance(v, torch.Tensor) else v for v in values]
             if isinstance(numbers[0], bool):
                 kind = kind or "max"
-            elif self.habits.follows_size(path, numbers, self.shards):
+            elif self.habits.follows_size(path, numbers, self.shards) or (
+                is_integral(values[0]) and self._are_counts(numbers, path)
+            ):
                 kind = "sum"
-            elif kind is None and is_integral(values[0]):
-                kind = "sum" if self.habits.have_differed(path, numbers) else "same"
             elif kind in (None, "mean") and all_equal(numbers):
                 kind = "same"
         return combine(kind or "mean", values, self.root, weights or self.sizes)
+
+    def _are_counts(self, numbers: Sequence[int], path: Path) -> bool:
+        """Counts may be equal by chance, so it is not enough to see whether they differ."""
+        known = self.habits.recognise(path, numbers, self.shards)
+        if known is not None and known[0].kind == "sum":
+            return True
+        return self.fallback is None and path in self.habits.differed

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from npu_strategy.parallel._crossing import move
 from npu_strategy.parallel._merge import Merger
 from npu_strategy.parallel._reduction import Kind
 from npu_strategy.parallel._replica import HOOKS
+from npu_strategy.parallel._scalars import Shard
 from npu_strategy.parallel._tree import map_tensors
 from npu_strategy.parallel._workers import Round
 
@@ -66,11 +68,8 @@ class SharedMetrics:
             return [map_tensors(partial(_hand_to, shard), result) for shard in merger.shards]
 
 
-def _hand_to(shard: Any, tensor: torch.Tensor) -> torch.Tensor:
-    copied: torch.Tensor = shard.reader.mark_same(
-        tensor if tensor.is_cpu else tensor.to(shard.device)
-    )
-    return copied
+def _hand_to(shard: Shard, tensor: torch.Tensor) -> torch.Tensor:
+    return shard.reader.mark_same(tensor if tensor.is_cpu else move(tensor, shard.device))
 
 
 def original_metric(value: Any) -> Any | None:

@@ -30,6 +30,10 @@ _KEEPS_VALUE = ("ToCopy", "Clone", "Alias", "View", "Squeeze", "Unsqueeze", "Neg
 _POINTWISE = (*_KEEPS_VALUE, "Add", "Sub", "Rsub", "Mul", "Div", "Pow", "Exp", "Log", "Abs", "Sqrt")
 
 
+def as_number(value: Any) -> float:
+    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+
+
 def _operation(node: Any) -> str:
     return type(node).__name__.partition("Backward")[0]
 
@@ -129,6 +133,18 @@ class Reader(TorchFunctionMode):
         node = getattr(value, "grad_fn", None)
         return watched if node is None else _read_node(node)
 
+    def find(self, number: float, tolerance: float, samples: int) -> dict[Kind, Reduction]:
+        """How a number may have been reduced, by its value: arithmetic in Python is not watched."""
+        found: dict[Kind, Reduction] = {}
+        for scalar, reduction in self._seen.values():
+            if reduction.kind in ("sum", "mean"):
+                value = as_number(scalar)
+                if abs(value - number) <= tolerance:
+                    found[reduction.kind] = reduction
+                if reduction.kind == "mean" and abs(value * samples - number) <= tolerance:
+                    found["sum"] = Reduction("sum")
+        return found
+
     def mark_same(self, tensor: torch.Tensor) -> torch.Tensor:
         self._seen[id(tensor)] = tensor, Reduction("same")
         return tensor
@@ -183,9 +199,6 @@ class Reader(TorchFunctionMode):
             kinds = [reduction and reduction.kind for reduction in map(self._watched, args)]
             denominator = args[1]
             return Reduction("mean", lambda: denominator) if kinds == ["sum", "sum"] else None
-        if name in ("mul", "__mul__", "__rmul__") and type(args[-1]) in (int, float):
-            # A factor might be the shard's size, unless it scales a value of the whole batch.
-            return self._watched(source) if self.is_same(source) else None
         return None
 
 

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
+from npu_strategy.parallel import _crossing
 from npu_strategy.parallel._workers import Stopped
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -193,7 +194,8 @@ class Replica:
         # An inference tensor has no version, by which to see that the step changed it in place.
         grad = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad):
-            result = tensor.to(self.device, copy=True)
+            is_home = tensor.device == self.device
+            result = tensor.clone() if is_home else _crossing.move(tensor, self.device)
         self.versions.append((tensor, result._version, name))
         return result
 

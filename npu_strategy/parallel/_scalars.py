@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from npu_strategy.parallel._reduction import Kind, Reader, Reduction
+from npu_strategy.parallel._crossing import move
+from npu_strategy.parallel._reduction import Kind, Reader, Reduction, as_number
 from npu_strategy.parallel._tree import Path
 
 
@@ -31,6 +32,8 @@ class Habits:
 
     counts_samples: dict[Path, bool] = field(default_factory=dict)
     differed: set[Path] = field(default_factory=set)
+    constant: set[Path] = field(default_factory=set)
+    recognised: dict[Path, Kind] = field(default_factory=dict)
     batched: set[Path] = field(default_factory=set)
     needs_watching: bool = False
 
@@ -48,6 +51,29 @@ class Habits:
         if not all_equal(values):
             self.differed.add(path)
         return path in self.differed
+
+    def recognise(
+        self, path: Path, values: Sequence[Any], shards: Sequence[Shard], tolerance: float = 0
+    ) -> list[Reduction] | None:
+        """The reductions that gave these values, if each shard was seen to compute its own."""
+        is_equal = not self.have_differed(path, values)
+        if is_equal and path in self.constant:
+            return None
+        found = [
+            shard.reader.find(as_number(value), tolerance, shard.size)
+            for value, shard in zip(values, shards, strict=True)
+        ]
+        kinds = [kind for kind in found[0] if all(kind in other for other in found)]
+        if not kinds:
+            if is_equal:
+                self.constant.add(path)
+            return None
+        self.needs_watching = True
+        # For one sample, a mean is also a sum.
+        if len(kinds) == 1:
+            self.recognised[path] = kinds[0]
+        kind = self.recognised[path] if self.recognised.get(path) in kinds else kinds[0]
+        return [reductions[kind] for reductions in found]
 
 
 def is_scalar(value: Any) -> bool:
@@ -67,7 +93,7 @@ def is_integral(value: Any) -> bool:
 def all_equal(values: Sequence[Any]) -> bool:
     first = values[0]
     if isinstance(first, torch.Tensor):
-        return all(torch.equal(first, value.to(first.device)) for value in values[1:])
+        return all(torch.equal(first, value.detach().to(first.device)) for value in values[1:])
     return all(value is first or bool(value == first) for value in values[1:])
 
 
@@ -81,19 +107,20 @@ def combine_as_read(
         habits.needs_watching |= is_computed or not all_equal(values)
     # A shard with nothing to learn from often returns a made-up zero.
     if None in reductions and any(reductions):
-        pairs = [(r, v) for r, v in zip(reductions, values, strict=True) if r or _number(v) != 0]
+        pairs = [(r, v) for r, v in zip(reductions, values, strict=True) if r or as_number(v) != 0]
         reductions, values = [r for r, _ in pairs], [v for _, v in pairs]
     known = [reduction for reduction in reductions if reduction is not None]
     if len(known) < len(values) or len({reduction.kind for reduction in known}) != 1:
         return None
     if known[0].kind == "sum" and _ignores_the_batch(known, values, shards):
         return combine("same", values, root)
-    counts = [_number(r.count()) for r in known] if known[0].kind == "mean" else None
-    return combine(known[0].kind, values, root, counts)
+    return combine_by(known, values, root)
 
 
-def _number(value: Any) -> float:
-    return float(value.detach() if isinstance(value, torch.Tensor) else value)
+def combine_by(reductions: Sequence[Reduction], values: Sequence[Any], root: torch.device) -> Any:
+    kind = reductions[0].kind
+    counts = [as_number(each.count()) for each in reductions] if kind == "mean" else None
+    return combine(kind, values, root, counts)
 
 
 def _ignores_the_batch(
@@ -106,7 +133,7 @@ def _ignores_the_batch(
     if all(shape[0] == shard.size for shard in shards) or not all_equal(values):
         return False
     # Counts over a masked selection, which is a vector, are often equal by chance.
-    return len(shape) > 1 or not _number(values[0]).is_integer()
+    return len(shape) > 1 or not as_number(values[0]).is_integer()
 
 
 def combine(
@@ -122,7 +149,7 @@ def combine(
         values = [value for value, weight in zip(values, weights, strict=True) if weight]
         weights = [weight for weight in weights if weight]
     if any(isinstance(value, torch.Tensor) and not value.is_cpu for value in values):
-        values = [value.to(root) if isinstance(value, torch.Tensor) else value for value in values]
+        values = [move(v, root) if isinstance(v, torch.Tensor) else v for v in values]
     if kind == "mean" and weights is not None:
         total = math.fsum(weights)
         values = [value * (weight / total) for value, weight in zip(values, weights, strict=True)]

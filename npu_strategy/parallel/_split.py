@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from npu_strategy import comm
+from npu_strategy.parallel._crossing import move, scatter
 from npu_strategy.parallel._tree import Path, fields, is_array, is_plain_sequence, rebuild, spell
 
 _REMEDY = "Pass `split_batch=` to say how to split it."
@@ -104,8 +104,8 @@ class Splitter:
         return shards
 
     def _split_rows(self, array: Any) -> list[Any]:
-        if self._moves(array) and not array.requires_grad and not array.is_complex():
-            return list(comm.scatter(array, self._devices, self._sizes))
+        if self._moves(array):
+            return scatter(array, self._devices, self._sizes)
         return self._place([array[rows] for rows in self._slices])
 
     def _lists_samples(self, value: Any, outermost: bool) -> bool:
@@ -138,7 +138,7 @@ class Splitter:
 def to_device(value: Any, device: torch.device, *, move_from_host: bool) -> Any:
     """`value` with its tensors on `device`, in new containers."""
     if isinstance(value, torch.Tensor):
-        return value.to(device) if move_from_host or not value.is_cpu else value
+        return move(value, device) if move_from_host or not value.is_cpu else value
     members = None if isinstance(value, PackedSequence) else fields(value)
     if members is None:
         movable = hasattr(value, "to") and not isinstance(value, torch.nn.Module)

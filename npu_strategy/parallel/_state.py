@@ -10,8 +10,10 @@ from typing import Any
 import torch
 
 from npu_strategy.parallel._merge import Merger
+from npu_strategy.parallel._reduction import as_number
 from npu_strategy.parallel._replica import HOOKS, Replica, Survey
-from npu_strategy.parallel._scalars import all_equal, combine, is_integral, is_scalar
+from npu_strategy.parallel._scalars import all_equal, combine, combine_by, is_integral, is_scalar
+from npu_strategy.parallel._split import to_device
 from npu_strategy.parallel._tree import Path, fields, spell
 
 _MISSING: Any = object()
@@ -142,46 +144,53 @@ class WriteBack:
             where = (f"self.{key}", *path) if are_attributes else (*path, key)
             old = original[key] if key in before[0] else None
             among = WriteBack(self._survey, self._replicas, self._merger.among(setters))
-            original[key] = among._assigned(old, values, where, len(setters) < len(after))
+            original[key] = among._assigned(old, values, where)
 
-    def _assigned(self, old: Any, values: Sequence[Any], path: Path, by_some: bool) -> Any:
+    def _assigned(self, old: Any, values: Sequence[Any], path: Path) -> Any:
         merger, first = self._merger, values[0]
         if all(map(is_scalar, values)) and not isinstance(first, bool):
-            return self._statistic(old if is_scalar(old) else 0, values, path, by_some)
+            return self._statistic(old if is_scalar(old) else 0, values, path)
         if all(isinstance(value, torch.Tensor) for value in values):
             keeps_shape = all(value.shape == getattr(old, "shape", None) for value in values)
             if keeps_shape and path not in merger.habits.batched:
-                return self._statistic(old, values, path, by_some)
+                return self._statistic(old, values, path)
             if merger.batch_dimension(values, path) is None and all_equal(values):
                 return first
             merger.habits.batched.add(path)
         if isinstance(first, torch.Tensor | bool) or fields(first) is not None:
             return merger.merge(values, path)
         if isinstance(first, str) and not all_equal(values):
-            self._guessed(path, "the first device's is kept")
+            self._guessed(path, "the first device's text is kept")
         return first
 
-    def _statistic(self, old: Any, values: Sequence[Any], path: Path, by_some: bool = False) -> Any:
+    def _statistic(self, old: Any, values: Sequence[Any], path: Path) -> Any:
         """The new value of a number, or of a tensor that does not hold samples."""
         merger, first = self._merger, values[0]
         if is_scalar(first) and (merged := merger.as_read(values)) is not None:
             return merged
         if isinstance(first, torch.Tensor) and first.dtype == torch.bool:
             return combine("max", values, merger.root)
-        if isinstance(first, torch.Tensor):
-            values = [v.to(first.device) if isinstance(v, torch.Tensor) else v for v in values]
-            old = old.to(first.device) if isinstance(old, torch.Tensor) else old
+        if isinstance(first, torch.Tensor) and not first.is_cpu:
+            old, *values = to_device([old, *values], merger.root, move_from_host=True)
+            first = values[0]
         if is_scalar(first):
-            if merger.habits.follows_size((*path, "="), values, merger.shards):
-                return combine("sum", values, merger.root)
             steps = [value - old for value in values]
+            is_size = merger.habits.follows_size((*path, "="), values, merger.shards)
+            if is_size and as_number(steps[0]) != 1:  # Not a counter that has reached the size.
+                return combine("sum", values, merger.root)
             if merger.habits.follows_size(path, steps, merger.shards):
                 return old + combine("sum", steps, merger.root)
-        if by_some and is_integral(first):
-            merger.habits.differed.add(path)
-        if not merger.habits.have_differed(path, values):
+            rounding = 0 if is_integral(first) else 1e-6 * max(abs(as_number(v)) for v in values)
+            if known := merger.habits.recognise(path, steps, merger.shards, rounding):
+                if as_number(steps[0]) != 1:
+                    merger.habits.differed.add(path)
+                if path in merger.habits.differed:
+                    return old + combine_by(known, steps, merger.root)
+                self._guessed(path, "their increment of 1 is taken once, not as a count")
+        is_count = merger.habits.have_differed(path, values) and is_integral(first)
+        if not is_count and all_equal(values):
             return first
-        if is_integral(first):
+        if is_count:
             self._guessed(path, "their increments are added up")
             return old + combine("sum", [value - old for value in values], merger.root)
         self._guessed(path, "their mean over samples is kept")
@@ -189,7 +198,7 @@ class WriteBack:
 
     def _guessed(self, path: Path, rule: str) -> None:
         self._merger.notices.warn(
-            f"The replicas gave `{spell(path[:1])}` different values, and {rule}. If that is wrong,"
+            f"The replicas each set `{spell(path[:1])}`, and {rule}. If that is wrong,"
             " keep the state in a torchmetrics.Metric, or use `npu_dp_forward`."
         )
 

@@ -5,17 +5,16 @@ accumulation, scaling and clipping all see ordinary gradients, at the ordinary t
 """
 
 import operator
-import threading
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from npu_strategy import comm
 from npu_strategy.comm._transport import uses_hccl
+from npu_strategy.parallel._crossing import Gradients, cross, move
 
 
 class _Copies:
@@ -63,56 +62,22 @@ class Weights:
             if not tensors:
                 continue
             plan = copies.plan(tensors)
-            if tensors is trained and torch.is_grad_enabled():
-                flat = _Broadcast.apply(plan, count, self._reductions, *tensors)
-                rows = _in_rows(flat, len(tensors))
-            else:
-                rows = plan.broadcast(tensors, count)
+            rows: Sequence[Sequence[Tensor]] = plan.broadcast(tensors, count)
+            if tensors is trained:
+                rows = cross(tensors, rows, partial(_add_up, plan, self._reductions))
             for by_id, row in zip(found, rows, strict=True):
                 by_id.update(zip(map(id, tensors), row, strict=True))
         return found
 
 
-def _in_rows(flat: Sequence[Any], width: int) -> list[list[Any]]:
-    return [list(flat[start : start + width]) for start in range(0, len(flat), width)]
-
-
-class _Broadcast(torch.autograd.Function):
-    # Reentrant checkpointing runs a backward pass of its own from each device's thread.
-    _reducing = threading.Lock()
-
-    @staticmethod
-    def forward(
-        ctx: Any, plan: comm.Plan, count: int, reductions: Counter[str], *parameters: Tensor
-    ) -> tuple[Tensor, ...]:
-        # Zeros in place of None would let weight decay and momentum move unused parameters.
-        ctx.set_materialize_grads(False)
-        npu = torch.get_device_module("npu")
-        ctx.plan, ctx.width, ctx.reductions = plan, len(parameters), reductions
-        ctx.streams = [npu.current_stream(device) for device in plan.devices[:count]]
-        return tuple(
-            [tensor.detach() for row in plan.broadcast(parameters, count) for tensor in row]
-        )
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        rows = _in_rows(gradients, ctx.width)
-        npu = torch.get_device_module("npu")
-        with ExitStack() as stack, _Broadcast._reducing:
-            # Autograd restores the forward pass's stream on one device only.
-            for device, stream in reversed(list(zip(ctx.plan.devices, ctx.streams, strict=False))):
-                if stream != npu.current_stream(device):
-                    stack.enter_context(npu.stream(stream))
-            if torch.is_grad_enabled():
-                root = torch.device("npu", ctx.plan.devices[0])
-                sums = [_add_differentiably(column, root) for column in zip(*rows, strict=True)]
-            else:
-                sums = ctx.plan.reduce_add(rows)
-                ctx.reductions["HCCL" if uses_hccl(ctx.plan.devices) else "device copies"] += 1
-        return None, None, None, *sums
-
-
-def _add_differentiably(gradients: Sequence[Tensor | None], root: torch.device) -> Tensor | None:
-    """For `create_graph=True`."""
-    present = [gradient.to(root) for gradient in gradients if gradient is not None]
-    return sum(present[1:], present[0]) if present else None
+def _add_up(plan: comm.Plan, reductions: Counter[str], rows: list[Gradients]) -> Gradients:
+    if not torch.is_grad_enabled():
+        reductions["HCCL" if uses_hccl(plan.devices) else "device copies"] += 1
+        return plan.reduce_add(rows)
+    # `create_graph=True` needs sums that can be differentiated in turn.
+    root = torch.device("npu", plan.devices[0])
+    columns = [
+        [move(gradient, root) for gradient in column if gradient is not None]
+        for column in zip(*rows, strict=True)
+    ]
+    return [sum(column[1:], column[0]) if column else None for column in columns]

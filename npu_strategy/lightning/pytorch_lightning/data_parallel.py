@@ -1,7 +1,7 @@
 """The Trainer's `npu_dp`: one process that drives several NPUs."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
@@ -165,8 +165,7 @@ class NPUDataParallelStrategy(ReplicatingStrategy):
         assert module is not None
 
         def invoke(replica: Any, shard: Any) -> Any:
-            output = getattr(replica, name)(shard, *args, **kwargs)
-            return _with_scalar_loss(output) if name == "training_step" else output
+            return getattr(replica, name)(shard, *args, **kwargs)
 
         def move(shard: Any, device: torch.device) -> Any:
             dataloader_idx = args[1] if len(args) > 1 else 0
@@ -176,12 +175,3 @@ class NPUDataParallelStrategy(ReplicatingStrategy):
 
         call = Call(module, name, batch, invoke, move=move, has_loss=name != "predict_step")
         return self._engine.run(call)
-
-
-def _with_scalar_loss(output: Any) -> Any:
-    """A loss of shape (1,) would be taken for a shard's rows."""
-    if isinstance(output, Tensor) and output.ndim and output.numel() == 1:
-        return output.squeeze()
-    if isinstance(output, Mapping) and getattr(output.get("loss"), "ndim", 0):
-        return {**output, "loss": _with_scalar_loss(output["loss"])}
-    return output

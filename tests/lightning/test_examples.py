@@ -1,0 +1,28 @@
+"""The examples, run as a user runs them."""
+
+import re
+import sys
+
+import pytest
+
+from tests.support.process import ROOT, run
+
+
+@pytest.mark.full
+def test_digits(tmp_path):
+    result = run(sys.executable, ROOT / "examples/digits.py", cwd=tmp_path)
+    assert float(re.search(r"Held-out accuracy: ([\d.]+)%", result.stdout)[1]) >= 95
+    assert "Ran on: simulated" in result.stdout
+    assert "summed over 4 NPUs 240 times, through HCCL" in result.stderr
+    assert len(list(tmp_path.rglob("*.ckpt"))) == 1
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1800)
+def test_distilbert_learns_as_on_one_device(tmp_path):
+    script = ROOT / "examples/finetune_distilbert.py"
+    result = run(sys.executable, script, "--compare", "--devices=3", cwd=tmp_path, timeout=1800)
+    losses = [float(loss) for loss in re.findall(r"│ \d+ +│ ([\d.]+)", result.stdout)]
+    assert len(losses) == 20
+    assert losses[-1] < losses[0] / 2
+    assert float(re.search(r"Largest difference: (\S+)", result.stdout)[1]) < 1e-3

@@ -1,0 +1,118 @@
+"""`npu_dp` and `npu_dp_forward` against one CPU: weights, logs, outputs and attributes."""
+
+import dataclasses
+import functools
+import warnings
+
+import numpy as np
+import pytest
+import pytorch_lightning as pl
+import torch
+
+from npu_strategy.lightning.pytorch_lightning import (
+    NPUDataParallelForwardStrategy,
+    NPUDataParallelStrategy,
+)
+from tests.lightning.parity_cases import CASES
+from tests.lightning.support import make_trainer
+
+STRATEGIES = {"npu_dp": NPUDataParallelStrategy, "npu_dp_forward": NPUDataParallelForwardStrategy}
+TOLERANCE = 1e-5
+
+
+class Witness(pl.Callback):
+    def __init__(self):
+        self.history = []
+
+    def on_train_batch_end(self, trainer, module, outputs, *args):
+        self.history.append(plain({"outputs": outputs, "logs": trainer.callback_metrics}))
+
+    on_validation_batch_end = on_train_batch_end
+
+    def on_train_end(self, trainer, module):
+        self.history.append(plain(trainer.callback_metrics))
+
+
+def plain(value):
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu().clone()
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [type(value).__name__, *map(plain, value)]
+    return value
+
+
+def assert_matches(found, expected, path="run"):
+    assert type(found) is type(expected), path
+    if isinstance(expected, dict):
+        assert found.keys() == expected.keys(), path
+        for key in expected:
+            assert_matches(found[key], expected[key], f"{path}[{key!r}]")
+    elif isinstance(expected, list):
+        assert len(found) == len(expected), path
+        for index, pair in enumerate(zip(found, expected, strict=True)):
+            assert_matches(*pair, f"{path}[{index}]")
+    elif isinstance(expected, torch.Tensor | np.ndarray | float):
+        torch.testing.assert_close(
+            found, expected, atol=TOLERANCE, rtol=TOLERANCE, msg=lambda text: f"{path}: {text}"
+        )
+    else:
+        assert found == expected, path
+
+
+def run(case, **options):
+    model, witness, devices = case(), Witness(), set()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.register_forward_hook(Spy(devices))
+    trainer = make_trainer(pl, max_epochs=2, callbacks=[witness], **case.trainer_options, **options)
+    trainer.fit(model, Batches(model), Batches(model))
+    result = {
+        "weights": plain(model.state_dict()),
+        "history": witness.history,
+        "attributes": plain({name: getattr(model, name) for name in case.kept}),
+        "predictions": plain(trainer.predict(model, Batches(model))),
+    }
+    return result, devices
+
+
+@dataclasses.dataclass(eq=False)
+class Spy:
+    devices: set
+
+    def __call__(self, module, args, output):
+        self.devices.add(str(output.device))
+
+
+class Batches:
+    def __init__(self, model):
+        self.make = model.batches
+
+    def __iter__(self):
+        return iter(self.make())
+
+    def __len__(self):
+        return len(self.make())
+
+
+@functools.cache
+def on_one_cpu(case):
+    return run(case, accelerator="cpu")[0]
+
+
+@pytest.mark.parametrize("devices", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("name", "strategy"),
+    [(name, strategy) for name, case in CASES.items() for strategy in case.strategies],
+)
+def test_matches_one_cpu(name, strategy, devices):
+    case = CASES[name]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("error", "npu_dp")
+        expected = on_one_cpu(case)
+        chosen = STRATEGIES[strategy](**case.strategy_options)
+        found, used = run(case, strategy=chosen, devices=devices)
+    assert used == {f"npu:{index}" for index in range(devices)}
+    assert_matches(found, expected)

@@ -1,0 +1,267 @@
+"""`npu_strategy.DataParallel`: results, thread state, memory and refusals."""
+
+import copy
+import gc
+import pickle
+import threading
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from npu_strategy import DataParallel, comm
+from tests.support import simulator
+
+
+class Lambda(nn.Module):
+    """A linear layer, and `function(self, *args)` for a forward."""
+
+    def __init__(self, function):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(4, 3)
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+
+
+def train(model, device, sizes=(9, 8, 3, 1)):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    generator = torch.Generator().manual_seed(0)
+    for size in sizes:
+        optimizer.zero_grad()
+        output = model(torch.randn(size, 4, generator=generator))
+        assert output.device == torch.device(device)
+        output.square().mean().backward()
+        optimizer.step()
+    return [parameter.detach().cpu() for parameter in model.parameters()]
+
+
+def replica_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("npu_dp")]
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("device_ids", [None, [2, 0], ["npu:1"]])
+def test_training_matches_one_cpu(device_ids):
+    model = DataParallel(mlp(), device_ids)
+    found = train(model, f"npu:{model.device_ids[0]}")
+    torch.testing.assert_close(found, train(mlp(), "cpu"))
+
+
+def test_gradients_travel_by_hccl():
+    with simulator.fault("HcclReduce", count=0, delay=1e-6) as hits:
+        train(DataParallel(mlp()), "npu:0", sizes=[8])
+        assert hits() >= 4
+
+
+@pytest.mark.parametrize("transport", ["auto", "copy"])
+def test_side_streams_and_delays_change_nothing(transport):
+    model = DataParallel(mlp())
+    streams, seen = [torch.npu.Stream(index) for index in range(4)], set()
+    model.module.register_forward_hook(lambda *_: seen.add(torch.npu.current_stream()))
+    torch.npu.synchronize()
+    simulator.jitter(1e-3)
+    with comm.transport(transport), torch.npu.stream(streams[3]), torch.npu.stream(streams[2]):  # noqa: SIM117
+        with torch.npu.stream(streams[1]), torch.npu.stream(streams[0]):
+            found = train(model, "npu:0")
+    assert seen == set(streams)
+    torch.testing.assert_close(found, train(mlp(), "cpu"))
+
+
+def test_only_devices_with_samples_run():
+    seen = []
+
+    def forward(self, x, *, scale, names):
+        seen.append((x.device.index, torch.npu.current_device(), len(x), names))
+        return self.layer(x) * scale
+
+    output = DataParallel(Lambda(forward))(torch.ones(3, 4), scale=2, names=["a", "b", "c"])
+    assert sorted(seen) == [(0, 0, 1, ["a"]), (1, 1, 1, ["b"]), (2, 2, 1, ["c"])]
+    assert output.shape == (3, 3)
+
+
+def test_inputs_get_gradients_and_second_derivatives_work():
+    def curvature(model, x):
+        x.requires_grad_()
+        slopes = torch.autograd.grad(model(x).square().sum(), model.parameters(), create_graph=True)
+        sum(slope.square().sum() for slope in slopes).backward()
+        return [t.grad.cpu() for t in (x, *model.parameters())]
+
+    x = torch.randn(6, 4)
+    found = curvature(DataParallel(mlp()), x.to("npu:0"))
+    torch.testing.assert_close(found, curvature(mlp(), x), rtol=1e-4, atol=1e-4)
+
+
+def test_replicas_inherit_the_callers_modes():
+    def forward(self, x):
+        output = self.layer(x)
+        return f"{output.dtype} {output.requires_grad} {output.is_inference()}"
+
+    model, x = DataParallel(Lambda(forward)), torch.ones(4, 4)
+    with torch.inference_mode():
+        assert model(x) == "torch.float32 False True"
+    with torch.no_grad(), torch.autocast("npu", torch.bfloat16):
+        assert model(x) == "torch.bfloat16 False False"
+    assert model(x) == "torch.float32 True False"
+
+
+def test_each_shard_gets_its_own_noise_and_a_seed_repeats_it():
+    model = DataParallel(Lambda(lambda self, x: torch.randn_like(x)))
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(3)
+        draws.append(model(torch.ones(4, 5)).cpu())
+    assert torch.equal(*draws)
+    assert len(draws[0].unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize(("samples", "sizes"), [(10, [3, 3, 2, 2]), (5, [3, 2]), (3, [3])])
+def test_batch_norm_works_by_shard_and_keeps_the_first_statistics(samples, sizes):
+    torch.manual_seed(0)
+    reference = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    model = DataParallel(copy.deepcopy(reference))
+    x = torch.randn(samples, 4)
+    model(x).square().mean().backward()
+
+    first, *others = x.split(sizes)
+    outputs = [reference(first)]
+    buffers = dict(reference.named_buffers())
+    for shard in others:
+        scratch = {name: buffer.clone() for name, buffer in buffers.items()}
+        outputs.append(torch.func.functional_call(reference, scratch, shard))
+    torch.cat(outputs).square().mean().backward()
+
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(found.grad.cpu(), expected.grad, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close({n: b.cpu() for n, b in model.module.named_buffers()}, buffers)
+
+
+def test_a_loss_that_is_returned_is_the_whole_batchs():
+    model = Lambda(lambda self, x, y: (F.cross_entropy(self.layer(x), y), x))
+    x, y = torch.randn(7, 4), torch.tensor([-100, -100, 1, 2, -100, 0, 1])
+    expected, _ = model(x, y)
+    found, _ = DataParallel(model)(x, y)
+    torch.testing.assert_close(found.cpu(), expected)
+
+
+def test_memory_is_flat_and_freed():
+    def allocated():
+        for index in range(4):
+            torch.npu.synchronize(index)
+        return [torch.npu.memory_allocated(index) for index in range(4)]
+
+    gc.collect()
+    before = allocated()
+    model = DataParallel(mlp())
+    gc.disable()
+    try:
+        train(model, "npu:0", sizes=[8] * 2)
+        early = allocated()
+        train(model, "npu:0", sizes=[8] * 20)
+        assert allocated() == early
+    finally:
+        gc.enable()
+    assert len(replica_threads()) == 4
+    del model
+    gc.collect()
+    assert not replica_threads()
+    assert allocated() == before
+
+
+def test_copies_pickles_and_closing():
+    model, x = DataParallel(mlp(), [0, 1]), torch.ones(4, 4)
+    expected = model(x).cpu()
+    model.close()
+    for other in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        torch.testing.assert_close(other(x).cpu(), expected)
+        other.close()
+
+
+@pytest.mark.parametrize("device_ids", [[], [0, 0], [4], ["cpu"], ["npu"]])
+def test_bad_device_ids(device_ids):
+    with pytest.raises(ValueError, match="device_ids"):
+        DataParallel(mlp(), device_ids)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda net: net[0].cpu(), "`0.weight` is on cpu"),
+        (lambda net: net.append(nn.LazyLinear(2)), "lazy module"),
+        (lambda net: net[0].compile(backend="eager"), "compiled or scripted"),
+        (lambda net: net.append(torch.compile(nn.Tanh(), backend="eager")), "compiled or scripted"),
+        (lambda net: net.append(DataParallel(nn.Tanh())), "one level of data parallelism"),
+    ],
+)
+def test_modules_that_cannot_be_replicated(change, message):
+    model = DataParallel(mlp())
+    change(model.module)
+    with pytest.raises(RuntimeError, match=message):
+        model(torch.ones(4, 4))
+    model.close()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda self: self.layer.weight.requires_grad_(False),
+        lambda self: self.layer.bias.requires_grad_(True),
+        lambda self: setattr(self, "layer", nn.Identity()),
+    ],
+)
+def test_a_replica_cannot_change_the_layers(change):
+    model = DataParallel(Lambda(lambda self, x: change(self) is None))
+    model.module.layer.bias.requires_grad_(False)
+    with pytest.raises(RuntimeError, match="cannot freeze, unfreeze, add or replace"):
+        model(torch.ones(4, 4))
+    model.close()
+
+
+def test_attributes_that_differ_are_merged_with_a_warning():
+    def forward(self, x):
+        self.positives += len(x[x > 0])
+        self.total += 2 * x.mean().item()
+        self.per_column += (x > 0).sum(0)
+
+    model = DataParallel(Lambda(forward), [0, 1])
+    module = model.module
+    module.positives, module.total = 5, 1.0
+    module.per_column = torch.ones(4, dtype=torch.int64, device="npu:0")
+    x = torch.arange(-7.0, 13.0).view(5, 4)
+    with pytest.warns(UserWarning, match="npu_dp") as caught:
+        model(x)
+    assert len(caught) == 3
+    assert (module.positives, module.total) == (17, pytest.approx(1 + 2 * x.mean().item()))
+    assert module.per_column.tolist() == [4] * 4
+
+
+def test_counts_that_are_equal_by_chance_are_still_added():
+    def forward(self, x):
+        self.hits += (x > 0).sum().item()
+        self.calls += 1
+
+    model = DataParallel(Lambda(forward), [0, 1])
+    model.module.hits = model.module.calls = 0
+    model(torch.tensor([1, 1, 0, 0, 1, 1]))
+    model(torch.tensor([1, 0, 0, 0, 0, 1]))
+    assert (model.module.hits, model.module.calls) == (6, 2)
+
+
+def test_none_from_some_replicas_is_left_out_with_a_warning():
+    model = DataParallel(Lambda(lambda self, x: x.mean() if x[0] > 0 else None), [0, 1, 2])
+    with pytest.warns(UserWarning, match="None on some devices only"):
+        assert model(torch.arange(5.0)).item() == pytest.approx(3)
+
+
+def test_outputs_that_cannot_be_joined():
+    model = DataParallel(Lambda(lambda self, x: {"ids": x.expand(len(x), -1)}), [0, 1])
+    with pytest.raises(ValueError, match=r"output\['ids'\] has the shapes"):
+        model(torch.ones(5))
