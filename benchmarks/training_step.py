@@ -1,6 +1,7 @@
 """An AdamW training step on one NPU, beside the same step on the CPU.
 
-On the simulator both run the same kernels, so the ratio is what the simulator costs.
+On the simulator both run the same kernels, so the ratio is what the simulator costs. Autograd runs
+an accelerator's backward pass on another thread; the last column shows the step without that.
 """
 
 import copy
@@ -46,16 +47,19 @@ MODELS = (
 )
 
 
-def trainer(model: nn.Module, batch: torch.Tensor, device: str, steps: int) -> Callable[[], float]:
+def trainer(
+    model: nn.Module, batch: torch.Tensor, device: str, steps: int, hand_over: bool = True
+) -> Callable[[], float]:
     model, batch = copy.deepcopy(model).to(device), batch.to(device)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train() -> float:
-        for _ in range(steps):
-            optimizer.zero_grad()
-            loss = model(batch).square().mean()
-            loss.backward()
-            optimizer.step()
+        with torch.autograd.set_multithreading_enabled(hand_over):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                loss = model(batch).square().mean()
+                loss.backward()
+                optimizer.step()
         assert loss.device == torch.device(device)
         return loss.item()
 
@@ -71,9 +75,11 @@ def main() -> None:
         model, batch = make()
         contenders = {device: trainer(model, batch, device, steps) for device in ("cpu", "npu:0")}
         torch.testing.assert_close(contenders["npu:0"](), contenders["cpu"](), rtol=1e-3, atol=0)
-        cpu, npu = race(contenders, rounds=25).values()
-        rows.append((name, steps, cpu, npu, f"{npu.median / cpu.median:.2f}x"))
-    columns = ("Model", "Steps", "CPU", "npu:0", "npu:0 / CPU")
+        contenders["inline"] = trainer(model, batch, "npu:0", steps, hand_over=False)
+        cpu, npu, inline = race(contenders, rounds=60).values()
+        ratios = (f"{timing.median / cpu.median:.2f}x" for timing in (npu, inline))
+        rows.append((name, steps, cpu, npu, *ratios))
+    columns = ("Model", "Steps", "CPU", "npu:0", "npu:0 / CPU", "With backward on this thread")
     report("Training step, one thread", columns, rows, on=runtime.describe())
 
 
