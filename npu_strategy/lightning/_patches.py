@@ -122,6 +122,11 @@ class Integration:
         if ours is not None:
             flag.__class__ = ours
             return flag
+        if issubclass(chosen, self._stock.DeepSpeedStrategy):
+            raise ValueError(
+                "DeepSpeedStrategy does not run on NPUs: Lightning ties it to CUDA. To shard the"
+                " model and the optimizer, use `strategy='npu_fsdp'`."
+            )
         if chosen.__module__.startswith(f"{self.namespace}."):
             names = sorted(n for n in connector._registered_strategies if n.startswith("npu_"))
             raise ValueError(
@@ -162,9 +167,12 @@ def _check_precision(name: str, plugin: Any, stock: ModuleType) -> None:
         plugin, stock.TransformerEnginePrecision
     ):
         raise ValueError("Transformer Engine needs an NVIDIA GPU. Use `precision='bf16-mixed'`.")
-    if isinstance(plugin, stock.MixedPrecision) and plugin.device != "npu":
+    device = plugin.device if isinstance(plugin, stock.MixedPrecision) else "npu"
+    if type(plugin) is stock.FSDPPrecision and "mixed" in plugin.precision:
+        device = "cuda"
+    if device != "npu":
         raise ValueError(
-            f"The precision plug-in autocasts on {plugin.device!r}, so NPUs would compute in"
+            f"The precision plug-in autocasts on {device!r}, so NPUs would compute in"
             f" float32. Leave it out and pass `precision={plugin.precision!r}`."
         )
 
@@ -179,6 +187,8 @@ def _patch_utilities(namespace: str) -> None:
         tuner = sys.modules[f"{namespace}.tuner.batch_size_scaling"]
         _wrap(tuner, "is_oom_error", _is_oom_error)
         _wrap(tuner, "garbage_collection_cuda", _collect_garbage)
+        callbacks = sys.modules[f"{namespace}.callbacks"]
+        _wrap(callbacks.ThroughputMonitor, "_update", _time_finished_work)
 
 
 def _collect_rng_states(stock: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
@@ -203,6 +213,12 @@ def _is_oom_error(stock: Callable[[BaseException], bool], error: BaseException) 
 def _collect_garbage(stock: Callable[[], None]) -> None:
     stock()
     empty_cache()
+
+
+def _time_finished_work(stock: Callable[..., None], monitor: Any, trainer: Any, *rest: Any) -> None:
+    if trainer.strategy.root_device.type == "npu":
+        npu().synchronize()
+    stock(monitor, trainer, *rest)
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -22,7 +22,7 @@ from pathlib import Path
 from tests.support.process import ROOT, environment
 
 _TIMEOUT = 300
-_GRACE_AFTER_A_FAILURE = 10
+_GRACE_AFTER_A_FAILURE = 6
 
 
 @dataclass
@@ -48,7 +48,7 @@ def launch(function, *arguments, size=2, hosts=1, config=None, check=True, **var
         for own in (_torchrun_variables(size, hosts) if hosts else [{}])
     ]
     job = (function.__module__, function.__name__, pickle.dumps(arguments), config, environments)
-    server = _server()
+    server = _server(function.__module__.rpartition(".")[0])
     pickle.dump(job, server.stdin)
     server.stdin.flush()
     outcomes = [Outcome(**fields) for fields in pickle.load(server.stdout)]
@@ -70,7 +70,8 @@ def _torchrun_variables(size, hosts):
 
 
 @functools.cache
-def _server():
+def _server(package):
+    """One for each test package: under torch_npu, importing Accelerate fixes the configuration."""
     server = subprocess.Popen(
         [sys.executable, "-m", __name__],
         cwd=ROOT,

@@ -1,19 +1,26 @@
 """The public classes, and the names under which the Trainer finds them."""
 
+from npu_strategy.lightning._distributed import DDP_VARIANTS
 from npu_strategy.lightning._patches import Integration
 
 from ._upstream import pl
 from .accelerator import NPUAccelerator
 from .data_parallel import NPUDataParallelStrategy
 from .data_parallel_forward import NPUDataParallelForwardStrategy
+from .ddp import NPUDDPStrategy
 from .precision import NPUMixedPrecision
+from .sharded import NPUFSDPPrecision, NPUFSDPStrategy, NPUModelParallelStrategy
 from .single_device import SingleNPUStrategy
 
 __all__ = [
     "NPUAccelerator",
+    "NPUDDPStrategy",
     "NPUDataParallelForwardStrategy",
     "NPUDataParallelStrategy",
+    "NPUFSDPPrecision",
+    "NPUFSDPStrategy",
     "NPUMixedPrecision",
+    "NPUModelParallelStrategy",
     "SingleNPUStrategy",
 ]
 
@@ -23,6 +30,9 @@ if "npu" not in pl.accelerators.AcceleratorRegistry:
 _register = pl.strategies.StrategyRegistry.register
 _register("npu_dp", NPUDataParallelStrategy, "One process; each step is split over NPUs")
 _register("npu_dp_forward", NPUDataParallelForwardStrategy, "One process; only forward is split")
+_register("npu_fsdp", NPUFSDPStrategy, "One process per NPU; the model is sharded")
+for _name, _arguments in DDP_VARIANTS.items():
+    _register(_name, NPUDDPStrategy, "One process and one model per NPU", **_arguments)
 
 Integration(
     namespace=pl.__name__,
@@ -30,6 +40,9 @@ Integration(
     mixed_precision=NPUMixedPrecision,
     single_device=SingleNPUStrategy,
     replacements={
+        pl.strategies.DDPStrategy: NPUDDPStrategy,
+        pl.strategies.FSDPStrategy: NPUFSDPStrategy,
+        pl.strategies.ModelParallelStrategy: NPUModelParallelStrategy,
         pl.strategies.SingleDeviceStrategy: SingleNPUStrategy,
     },
 ).install()

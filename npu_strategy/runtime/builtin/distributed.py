@@ -16,6 +16,7 @@ import torch.distributed as dist
 from npu_strategy._build import build
 from npu_strategy.runtime import device_parts
 from npu_strategy.runtime.builtin import module as npu
+from npu_strategy.runtime.distributed import aim_sharded_scaler
 
 _LONGEST_TIMEOUT = 2**31 - 1
 
@@ -25,6 +26,7 @@ def register() -> None:
     if dist.is_available():
         dist.Backend.register_backend("hccl", _create, devices=["npu"])
         dist.is_hccl_available = lambda: True  # type: ignore[attr-defined]
+        aim_sharded_scaler()  # If FSDP is loaded later, the import hook does this.
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -1,0 +1,281 @@
+"""The Trainer's multi-process strategies, in ranks that something else has launched."""
+
+import os
+import warnings
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from lightning_fabric.utilities.load import _load_distributed_checkpoint
+from pytorch_lightning.plugins import FSDPPrecision
+from pytorch_lightning.plugins.environments import SLURMEnvironment
+from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from npu_strategy.lightning.pytorch_lightning import NPUDDPStrategy, NPUFSDPStrategy
+from tests.support import regression
+from tests.support.lanes import needs_built_in_device
+from tests.support.ranks import free_port, launch
+
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+QUIET |= {"enable_checkpointing": False}
+STRATEGIES = {
+    "fsdp-sharded": lambda: NPUFSDPStrategy(
+        auto_wrap_policy={nn.Linear}, state_dict_type="sharded"
+    ),
+    "fsdp-hybrid": lambda: FSDPStrategy(sharding_strategy="HYBRID_SHARD", device_mesh=(2, 2)),
+    "fsdp2": lambda: ModelParallelStrategy(int(os.environ["WORLD_SIZE"]), 1),
+    "fsdp2-full": lambda: ModelParallelStrategy(2, 1, save_distributed_checkpoint=False),
+    "fsdp2-tensor": lambda: ModelParallelStrategy(2, 2, save_distributed_checkpoint=False),
+    "ddp-instance": lambda: DDPStrategy(static_graph=True, timeout=timedelta(minutes=3)),
+}
+
+
+class Regression(pl.LightningModule):
+    def __init__(self, **options):
+        super().__init__()
+        self.net = regression.network(**options)
+        self.dtypes = set()
+
+    def configure_model(self):
+        if (mesh := self.device_mesh) is None:
+            return
+        if mesh["tensor_parallel"].size() > 1:
+            plan = {"0": ColwiseParallel(), "4": RowwiseParallel()}
+            parallelize_module(self.net, mesh["tensor_parallel"], plan)
+        fully_shard(self.net, mesh=mesh["data_parallel"])
+
+    def on_fit_start(self):
+        torch.manual_seed(5 + self.global_rank)
+
+    def train_dataloader(self):
+        sampling = self.trainer.distributed_sampler_kwargs
+        data = regression.loader(sampling["num_replicas"])
+        sampler = torch.utils.data.DistributedSampler(data.dataset, shuffle=False, **sampling)
+        return torch.utils.data.DataLoader(data.dataset, data.batch_size, sampler=sampler)
+
+    def training_step(self, batch):
+        output = self.net(batch[0])
+        self.dtypes.add(output.dtype)
+        regression.assert_placed(output, self.local_rank, self.trainer.world_size)
+        self.log("rank", float(self.global_rank), on_step=False, on_epoch=True, sync_dist=True)
+        return nn.functional.mse_loss(output.float(), batch[1].float())
+
+    def configure_optimizers(self):
+        return regression.optimizer_for(self.parameters())
+
+
+def trainer_for(strategy, epochs=regression.EPOCHS, **options):
+    size, local = (int(os.environ.get(name, 2)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    strategy = STRATEGIES[strategy]() if strategy in STRATEGIES else strategy
+    layout = {"devices": local, "num_nodes": size // local, "max_epochs": epochs}
+    return pl.Trainer(accelerator="npu", strategy=strategy, **layout, **QUIET | options)
+
+
+def weights(trainer):
+    """Rank 0's, through a checkpoint, which must load on a machine without NPUs."""
+    path = Path("final.ckpt").absolute()
+    trainer.save_checkpoint(path)
+    if not trainer.is_global_zero:
+        return None
+    if path.is_dir():
+        saved = _load_distributed_checkpoint(path)
+        state = saved.get("model") or saved["state_dict"]
+    else:
+        state = torch.load(path, weights_only=True)["state_dict"]
+    assert {tensor.device.type for tensor in state.values()} == {"cpu"}
+    return {
+        key: state[f"net.{key}"]
+        for key in regression.network(normalised=len(state) > 4).state_dict()
+    }
+
+
+def fit(strategy, model_options=(), trainer_options=()):
+    trainer, model = (
+        trainer_for(strategy, **dict(trainer_options)),
+        Regression(**dict(model_options)),
+    )
+    trainer.fit(model)
+    assert type(trainer.strategy).__name__.startswith("NPU")
+    assert trainer.callback_metrics["rank"] == (trainer.world_size - 1) / 2
+    if trainer.precision == "16-mixed":
+        assert trainer.precision_plugin.scaler.is_enabled()
+    return weights(trainer), model.dtypes
+
+
+@pytest.mark.parametrize(
+    ("strategy", "size"),
+    [
+        *((name, size) for name in ("npu_ddp", "npu_fsdp", "fsdp2") for size in (2, 4)),
+        *((name, 2) for name in ("auto", "ddp", "ddp-instance", "fsdp", "fsdp_cpu_offload")),
+        ("npu_ddp_find_unused_parameters_true", 2),
+        ("fsdp-sharded", 2),
+        ("fsdp-hybrid", 4),
+        ("fsdp2-tensor", 4),
+    ],
+)
+def test_a_fit_matches_one_cpu(strategy, size):
+    (state, _), *_ = launch(fit, strategy, size=size)
+    regression.assert_matches_one_cpu(state)
+
+
+@pytest.mark.parametrize("kind", ["caching", "direct", "arena"])
+def test_ddp_matches_under_each_allocator_with_delays(kind):
+    allocator = {"kind": kind, "limit": "256MiB"}
+    (state, _), _ = launch(
+        fit, "npu_ddp", config={"allocator": allocator, "sim": {"jitter": "1ms"}}
+    )
+    regression.assert_matches_one_cpu(state)
+
+
+@pytest.mark.parametrize("strategy", ["npu_fsdp", "fsdp2"])
+def test_sharding_matches_with_delays(strategy):
+    (state, _), _ = launch(fit, strategy, config={"sim": {"jitter": "1ms"}})
+    regression.assert_matches_one_cpu(state)
+
+
+@needs_built_in_device
+@pytest.mark.parametrize("strategy", ["npu_ddp", "npu_fsdp"])
+def test_two_hosts_train_together(strategy):
+    (state, _), *_ = launch(fit, strategy, size=4, hosts=2)
+    regression.assert_matches_one_cpu(state)
+
+
+def test_sync_batchnorm_uses_the_whole_batch():
+    (state, _), _ = launch(fit, "npu_ddp", {"normalised": True}, {"sync_batchnorm": True})
+    regression.assert_matches_one_cpu(state, normalised=True)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "precision", "dtype"),
+    [
+        ("npu_ddp", "bf16-mixed", torch.bfloat16),
+        ("npu_ddp", "16-mixed", torch.float16),
+        ("npu_fsdp", "bf16-mixed", torch.bfloat16),
+        ("npu_fsdp", "16-mixed", torch.float16),
+        ("fsdp2", "bf16-mixed", torch.bfloat16),
+    ],
+)
+def test_mixed_precision_computes_in_its_dtype(strategy, precision, dtype):
+    (state, dtypes), _ = launch(fit, strategy, {}, {"precision": precision})
+    assert dtypes == {dtype}
+    if dtype == torch.bfloat16:
+        regression.assert_matches_one_cpu(state, tolerance=2e-2)
+
+
+def fit_with_a_hook():
+    buckets = []
+
+    def hook(state, bucket):
+        buckets.append(bucket.buffer().device.type)
+        return default_hooks.bf16_compress_hook(state, bucket)
+
+    return fit(NPUDDPStrategy(ddp_comm_hook=hook))[0], buckets
+
+
+def test_a_communication_hook_runs():
+    (state, buckets), _ = launch(fit_with_a_hook)
+    assert buckets == ["npu"] * 6
+    regression.assert_matches_one_cpu(state, tolerance=2e-2)
+
+
+def fit_with_dropout(strategy, directory, resume):
+    trainer = trainer_for(strategy)
+    if not resume:
+        trainer.callbacks.append(pl.callbacks.ModelCheckpoint(directory, "{epoch}", save_top_k=-1))
+    trainer.fit(Regression(dropout=0.5), ckpt_path=directory / "epoch=0.ckpt" if resume else None)
+    return weights(trainer)
+
+
+@pytest.mark.parametrize("strategy", ["npu_ddp", "npu_fsdp", "fsdp-sharded", "fsdp2", "fsdp2-full"])
+def test_a_resumed_fit_equals_the_unbroken_one(strategy, tmp_path):
+    unbroken, _ = launch(fit_with_dropout, strategy, tmp_path, False)
+    resumed, _ = launch(fit_with_dropout, strategy, tmp_path, True)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def fit_in_children(strategy, **options):
+    assert torch.npu.is_available()
+    model = Regression()
+    trainer_for(strategy, **options).fit(model)
+    return model.net.state_dict()
+
+
+def test_a_notebook_forks_its_ranks():
+    [state] = launch(fit_in_children, "npu_ddp_notebook", hosts=0)
+    regression.assert_matches_one_cpu(state)
+
+
+@pytest.mark.full
+def test_spawned_ranks_return_their_weights():
+    [state] = launch(fit_in_children, "npu_ddp_spawn", hosts=0)
+    regression.assert_matches_one_cpu(state)
+
+
+def fork_too_late():
+    torch.ones(1, device="npu")
+    with pytest.raises(Exception, match="forked after its parent had started the NPU"):
+        fit_in_children("npu_ddp_notebook")
+
+
+def test_a_notebook_that_has_started_the_device_is_told_so():
+    launch(fork_too_late, hosts=0)
+
+
+def fit_as_a_slurm_task(port):
+    rank = os.environ["RANK"]
+    for name in ("RANK", "LOCAL_RANK", "GROUP_RANK", "TORCHELASTIC_RUN_ID"):
+        del os.environ[name]
+    os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_NTASKS="2")
+    os.environ.update(SLURM_NTASKS_PER_NODE="2", SLURM_JOB_NAME="train", MASTER_PORT=str(port))
+    assert isinstance(trainer_for("auto").strategy.cluster_environment, SLURMEnvironment)
+    return fit("auto")[0]
+
+
+def test_slurm_tasks_train_together():
+    state, _ = launch(fit_as_a_slurm_task, free_port())
+    regression.assert_matches_one_cpu(state)
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"strategy": "npu_ddp", "precision": "64-true"}, "no float64"),
+        ({"strategy": "deepspeed_stage_2"}, "DeepSpeed.*CUDA.*npu_fsdp"),
+        ({"strategy": "fsdp", "plugins": FSDPPrecision("bf16-mixed")}, "autocasts on 'cuda'"),
+        ({"strategy": ModelParallelStrategy(), "precision": "16-mixed"}, "no gradient scaler"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_set_up(options, reason):
+    with pytest.raises(ValueError, match=reason):
+        pl.Trainer(accelerator="npu", devices=2, **QUIET, **options)
+
+
+def test_a_backend_that_cannot_reach_npus_is_refused():
+    with pytest.raises(ValueError, match="cannot reach NPUs"):
+        NPUDDPStrategy(process_group_backend="nccl")._get_process_group_backend()
+
+
+def fit_observed(directory):
+    monitor = pl.callbacks.ThroughputMonitor(lambda batch: len(batch[0]), window_size=2)
+    options = {"logger": pl.loggers.CSVLogger(directory), "log_every_n_steps": 1}
+    trainer = trainer_for("npu_ddp", callbacks=monitor, profiler="pytorch", **options)
+    with (
+        mock.patch.object(torch.npu, "synchronize", wraps=torch.npu.synchronize) as synchronize,
+        warnings.catch_warnings(record=True) as caught,
+    ):
+        trainer.fit(Regression())
+    return synchronize.call_count, " ".join(str(warning.message) for warning in caught)
+
+
+def test_throughput_is_of_finished_work_and_the_profiler_names_its_limit(tmp_path):
+    (waits, warned), _ = launch(fit_observed, tmp_path)
+    assert waits >= 6
+    assert "only the host's side" in warned
+    assert "train/samples_per_sec" in next(tmp_path.rglob("metrics.csv")).read_text()
