@@ -22,6 +22,7 @@ _BEFORE_IF_CONFIGURED = {"torch": ("runtime.startup", "prepare")}
 _AFTER_IF_CONFIGURED = {
     "torch": ("runtime.startup", "attach"),
     "torch_npu": ("runtime.startup", "attach"),
+    "torch.distributed.fsdp.sharded_grad_scaler": ("runtime.distributed", "aim_sharded_scaler"),
 }
 _AFTER: "dict[str, tuple[str, ...]]" = {
     f"{namespace}.{connector}": ("lightning", "register", namespace)
@@ -33,6 +34,17 @@ _AFTER: "dict[str, tuple[str, ...]]" = {
     )
 }
 _AFTER["npu_strategy.runtime.builtin"] = ("_stock_parallel", "install")
+
+_AFTER |= {
+    f"accelerate.{name}": ("accelerate._patches", "apply", f"accelerate.{name}")
+    for name in (
+        "accelerator",
+        "commands.config.config_args",
+        "commands.launch",
+        "state",
+        "utils.launch",
+    )
+}
 
 
 def install() -> None:

@@ -10,12 +10,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from npu_strategy.cli import build, check, doctor, run, selftest
+from npu_strategy.cli import build, check, doctor, launch, run, selftest
 from npu_strategy.errors import UserError
 
 __all__ = ["main"]
 
-_COMMANDS = (doctor, check, run, build, selftest)
+_COMMANDS = (doctor, check, run, launch, build, selftest)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

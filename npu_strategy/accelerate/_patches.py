@@ -1,0 +1,118 @@
+"""Every patch to Accelerate. Each leaves a run that is not on NPUs as it was.
+
+A patch is made as soon as its module has loaded, before another can import the function by name.
+"""
+
+import functools
+import os
+import sys
+import warnings
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+from npu_strategy import _hook, runtime
+from npu_strategy.errors import UserError
+from npu_strategy.runtime.distributed import prepare_hccl
+
+
+def apply(module: str) -> None:
+    """Patch one of Accelerate's modules. The import hook calls this."""
+    for path, wrapper in _WRAPPERS[module].items():
+        owner, _, name = path.rpartition(".")
+        _wrap(getattr(sys.modules[module], owner) if owner else sys.modules[module], name, wrapper)
+
+
+def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    # Not every supported release has every function.
+    if stock := getattr(owner, name, None):
+
+        @functools.wraps(stock)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(stock, *args, **kwargs)
+
+        setattr(owner, name, wrapped)
+
+
+def _is_npu_run() -> bool:
+    return _hook.is_configured() or runtime.is_available()
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def _read_file(stock: Callable[[Any], None], file: Any) -> None:
+    """Accept what YAML makes of `gpu_ids: [0, 1]`, `gpu_ids: 3` and `mixed_precision: no`."""
+    stock(file)
+    if file.distributed_type == "MULTI_NPU" or _is_npu_run():
+        if isinstance(file.gpu_ids, list):
+            file.gpu_ids = ",".join(map(str, file.gpu_ids))
+        elif isinstance(file.gpu_ids, int):
+            file.gpu_ids = str(file.gpu_ids)
+        if file.mixed_precision is False:
+            file.mixed_precision = "no"
+
+
+def _prepare_launch(
+    stock: Callable[[Namespace], Any], arguments: Namespace, *, distributed: bool
+) -> Any:
+    from npu_strategy.accelerate import _launcher
+
+    file = _launcher.config_file(arguments)
+    on_cpu = arguments.cpu or getattr(arguments, "use_cpu", False)
+    if not on_cpu and (_is_npu_run() or (distributed and _launcher.is_meant_for_npus(file))):
+        try:
+            _launcher.check(arguments, distributed=distributed)
+        except UserError as error:
+            raise SystemExit(f"accelerate launch: {error}") from None
+        if arguments.enable_cpu_affinity or getattr(file, "enable_cpu_affinity", False):
+            warnings.warn(
+                "Accelerate's enable_cpu_affinity does nothing on NPUs. To have torch_npu bind "
+                "processes to cores, set CPU_AFFINITY_CONF=1.",
+                stacklevel=1,
+            )
+    return stock(arguments)
+
+
+def _probe_bf16(stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    # Asking would start an NPU in the launcher. Each rank asks for itself.
+    return _is_npu_run() or stock(*args, **kwargs)
+
+
+def _start_state(stock: Callable[..., None], state: Any, cpu: bool = False, **kwargs: Any) -> None:
+    is_first = not state._shared_state
+    if is_first and not cpu and not _is_set("ACCELERATE_USE_CPU") and _is_npu_run():
+        runtime.require()
+        if int(os.environ.get("LOCAL_RANK", -1)) != -1:
+            one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
+            kwargs["timeout"] = prepare_hccl(kwargs.get("timeout"), one_host=one_host)
+            if kwargs.get("backend") is None and _fsdp_keeps_tensors_on_cpu():
+                kwargs["backend"] = "npu:hccl,cpu:gloo"
+    stock(state, cpu, **kwargs)
+
+
+def _fsdp_keeps_tensors_on_cpu() -> bool:
+    """When Accelerate adds gloo to NCCL."""
+    full = os.environ.get("FSDP_STATE_DICT_TYPE") == "FULL_STATE_DICT"
+    return _is_set("ACCELERATE_USE_FSDP") and (full or _is_set("FSDP_OFFLOAD_PARAMS"))
+
+
+def _fsdp2_scaler(stock: Callable[..., Any], **kwargs: Any) -> Any:
+    # torch's generic scaler needs an operator that torch_npu's own scaler avoids.
+    if kwargs.get("device") != "npu":
+        return stock(**kwargs)
+    del kwargs["device"]
+    return sys.modules["torch"].npu.amp.GradScaler(**kwargs)
+
+
+_WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
+    "accelerate.accelerator": {"get_fsdp2_grad_scaler": _fsdp2_scaler},
+    "accelerate.commands.config.config_args": {"ClusterConfig.__post_init__": _read_file},
+    "accelerate.commands.launch": {"is_bf16_available": _probe_bf16},
+    "accelerate.state": {"PartialState.__init__": _start_state},
+    "accelerate.utils.launch": {
+        "prepare_multi_gpu_env": functools.partial(_prepare_launch, distributed=True),
+        "prepare_simple_launcher_cmd_env": functools.partial(_prepare_launch, distributed=False),
+    },
+}

@@ -1,0 +1,81 @@
+"""Run a script with accelerate launch, one process per device, under a config."""
+
+import argparse
+import json
+import os
+import sys
+from typing import Any, NoReturn
+
+from npu_strategy.cli import options
+from npu_strategy.cli.run import replace_process
+from npu_strategy.errors import NPUUnavailableError, UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] SCRIPT [ARGS ...]"
+    options.add_config(parser)
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a Python module")
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        metavar="SCRIPT [ARGS ...]",
+        help="a Python script and its arguments; after --, accelerate launch's options may lead",
+    )
+
+
+def execute(arguments: argparse.Namespace) -> NoReturn:
+    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not words:
+        raise UserError("name a script, as in: npu-strategy launch --config sim train.py")
+    if not (arguments.module or words[0].startswith("-") or os.access(words[0], os.F_OK)):
+        raise UserError(f"no such script: {words[0]}")
+    options.activate(arguments)
+    launcher = [sys.executable, "-m", "accelerate.commands.launch"]
+    flags = ["--config_file", _file_in_memory(accelerate_settings())]
+    replace_process([*launcher, *flags, *["--module"] * arguments.module, *words])
+
+
+def accelerate_settings() -> dict[str, Any]:
+    """A stock Accelerate file for the active config. By default it uses every device."""
+    from npu_strategy import runtime
+
+    settings = runtime.config().accelerate.settings()
+    machines = settings.get("num_machines", 1)
+    if "num_processes" not in settings:
+        alone = settings.get("distributed_type") == "NO"
+        settings["num_processes"] = 1 if alone else machines * _device_count()
+    kind = "MULTI_NPU" if settings["num_processes"] > 1 else "NO"
+    for section, sharded in (("fsdp_config", "FSDP"), ("deepspeed_config", "DEEPSPEED")):
+        kind = sharded if section in settings else kind
+    defaults = {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": kind,
+        "mixed_precision": "no",
+        "main_process_port": 0 if machines == 1 else 29500,  # 0 picks a free one
+    }
+    if machines > 1 and "main_process_ip" not in settings:
+        raise UserError("accelerate.num_machines is above 1, so set accelerate.main_process_ip")
+    return defaults | settings
+
+
+def _device_count() -> int:
+    """Without importing torch, which the launcher is about to do again."""
+    from npu_strategy import runtime
+    from npu_strategy.config.devices import MASK, count_installed, parse_mask
+
+    config = runtime.config()
+    installed = config.sim.devices if config.runtime == "sim" else count_installed()
+    if MASK in os.environ:
+        installed = len(parse_mask(os.environ[MASK], installed))
+    if not installed:
+        problems = runtime.diagnose(config.runtime)
+        raise NPUUnavailableError(problems.explain() if problems.problems else "no NPU is visible")
+    return installed
+
+
+def _file_in_memory(settings: dict[str, Any]) -> str:
+    """A path that survives exec, and that nobody has to delete."""
+    descriptor = os.memfd_create("accelerate-config", 0)
+    with os.fdopen(descriptor, "w", closefd=False) as file:
+        json.dump(settings, file)
+    return f"/proc/self/fd/{descriptor}"

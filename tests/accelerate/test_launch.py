@@ -1,0 +1,166 @@
+"""`accelerate launch` with the stock files in configs/accelerate, and `npu-strategy launch`."""
+
+import json
+import runpy
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.lanes import needs_built_in_device
+from tests.support.process import ROOT, run
+from tests.support.ranks import free_port, launch
+
+FILES = ROOT / "configs/accelerate"
+ACCELERATE = (sys.executable, "-m", "accelerate.commands.launch")
+JOB = ("-m", "tests.accelerate.job")
+
+
+def reports(directory, *keys):
+    found = [json.loads(file.read_text()) for file in sorted(directory.glob("*.json"))]
+    return [tuple(report[key] for key in keys) for report in found]
+
+
+def plan(text, *flags):
+    """The variables that the launcher would give its ranks, or its refusal."""
+    from accelerate.commands import launch as command
+
+    Path("job.yaml").write_text(f"{{distributed_type: MULTI_NPU, {text}}}")
+    parsed = command.launch_command_parser().parse_args(["--config_file=job.yaml", *flags, "x.py"])
+    arguments, *_ = command._validate_launch_command(parsed)
+    try:
+        variables = command.prepare_multi_gpu_env(arguments)
+    except SystemExit as refusal:
+        return str(refusal)
+    assert not torch.npu.is_initialized()
+    return variables.get("ASCEND_RT_VISIBLE_DEVICES"), variables["ACCELERATE_MIXED_PRECISION"]
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "expected"),
+    [
+        ("num_processes: 2, gpu_ids: '3,1'", [], ("1,3", "no")),
+        ("num_processes: 2, gpu_ids: [2, 0], mixed_precision: no", [], ("0,2", "no")),
+        ("num_processes: 4", ["--mixed_precision=bf16"], (None, "bf16")),
+    ],
+)
+def test_the_launcher_sorts_ids_and_starts_no_device(text, flags, expected):
+    assert launch(plan, text, *flags, hosts=0) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("num_processes: 5", "5 processes on this machine need an NPU each"),
+        ("num_processes: 3, gpu_ids: '0,1'", "it has only [0, 1]"),
+        ("num_processes: 2, gpu_ids: '1,7'", "names NPU 7"),
+        ("num_processes: 2, gpu_ids: '1,1'", "names a device twice"),
+        ("num_processes: 2, gpu_ids: '0-1,2'", "is not `all` or a list"),
+        ("num_processes: 5, num_machines: 2", "cannot be shared evenly"),
+    ],
+)
+def test_a_launch_that_the_devices_cannot_serve_is_refused(text, reason):
+    [refusal] = launch(plan, text, hosts=0)
+    assert reason in refusal
+
+
+def plan_with_affinity():
+    with pytest.warns(UserWarning, match="CPU_AFFINITY_CONF"):
+        plan("num_processes: 2, enable_cpu_affinity: true")
+
+
+def test_cpu_affinity_is_not_dropped_in_silence():
+    launch(plan_with_affinity, hosts=0)
+
+
+@needs_built_in_device
+def test_multi_npu_without_an_npu_is_an_error_and_not_cpu_jobs(tmp_path):
+    command = (*ACCELERATE, "--config_file", FILES / "multi-npu.yaml", *JOB, tmp_path)
+    result = run(*command, config=None, check=False, cwd=ROOT)
+    assert result.returncode == 1
+    assert "NPU_STRATEGY_CONFIG=sim" in result.stderr
+    assert reports(tmp_path) == []
+
+
+def test_one_file_serves_both(tmp_path):
+    config = "{runtime: sim, devices: [3, 1], allocator: {limit: 1GiB}}"
+    command = (sys.executable, "-m", "npu_strategy", "launch", "--config", config)
+    run(*command, *JOB, tmp_path, "--config", "a b", config=None, cwd=ROOT)
+    assert reports(tmp_path, "type", "backend", "device", "mask", "limit", "arguments") == [
+        ("MULTI_NPU", "hccl", f"npu:{rank}", "1,3", True, ["--config", "a b"]) for rank in (0, 1)
+    ]
+
+
+@pytest.mark.full
+def test_stock_files_run_side_by_side_on_one_host(tmp_path):
+    jobs = {
+        "one-npu": ([], [("NO", "npu:0", "0")]),
+        "multi-npu": (
+            ["--num_processes=2", "--gpu_ids=3,2"],
+            [("MULTI_NPU", "npu:0", "2,3"), ("MULTI_NPU", "npu:1", "2,3")],
+        ),
+        "fsdp": (["--num_processes=2"], [("FSDP", "npu:0", None), ("FSDP", "npu:1", None)]),
+    }
+
+    def start(name):
+        (directory := tmp_path / name).mkdir()
+        flags = ("--config_file", FILES / f"{name}.yaml", *jobs[name][0])
+        run(*ACCELERATE, *flags, *JOB, directory, cwd=ROOT)
+        assert reports(directory, "type", "device", "mask") == jobs[name][1]
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        list(pool.map(start, jobs))
+
+
+@pytest.mark.full
+@needs_built_in_device
+def test_two_hosts_train_together(tmp_path):
+    flags = ["--config_file", FILES / "two-hosts.yaml", "--num_processes=2"]
+    flags += ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+
+    def start(host):
+        command = (*ACCELERATE, *flags, f"--machine_rank={host}", *JOB, tmp_path)
+        run(*command, cwd=ROOT, GLOO_SOCKET_IFNAME="lo")
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(start, (0, 1)))
+    assert reports(tmp_path, "type", "backend", "device") == [("MULTI_NPU", "hccl", "npu:0")] * 2
+
+
+def run_shipped(script):
+    from accelerate import PartialState
+
+    state = PartialState()
+    placed = (state.distributed_type.value, state.backend, state.device.type, state.num_processes)
+    sys.argv = [script]
+    runpy.run_module(f"accelerate.test_utils.scripts.{script}", run_name="__main__")
+    return placed
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "script",
+    ["test_script", "test_sync", "test_ops", "test_distributed_data_loop", "test_ddp_comm_hook"],
+)
+def test_accelerates_own_scripts_pass(script):
+    assert launch(run_shipped, script) == [("MULTI_NPU", "hccl", "npu", 2)] * 2
+
+
+def run_example(*arguments):
+    sys.argv = ["language_model.py", *map(str, arguments)]
+    trainer = runpy.run_path(str(ROOT / "examples/language_model.py"))["main"]()
+    assert trainer.model.device.type == "npu"
+    assert (torch.distributed.get_backend(), trainer.args.world_size) == ("hccl", 2)
+    weights = {name: tensor.cpu() for name, tensor in trainer.model.state_dict().items()}
+    return weights, trainer.state.log_history[-1]["eval_accuracy"]
+
+
+@pytest.mark.full
+def test_the_transformers_example_learns_and_resumes_exactly(tmp_path):
+    (unbroken, accuracy), _ = launch(run_example, "--output", tmp_path)
+    assert accuracy > 0.9
+    first = min(tmp_path.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime)
+    (resumed, _), _ = launch(run_example, "--output", tmp_path / "again", "--resume", first)
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

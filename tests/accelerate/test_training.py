@@ -1,0 +1,112 @@
+"""Accelerate's ranks, in the environment that `accelerate launch` gives them."""
+
+import os
+from datetime import timedelta
+
+import pytest
+import torch
+from accelerate import Accelerator, InitProcessGroupKwargs, notebook_launcher
+from accelerate.utils import set_seed
+
+from tests.support import regression
+from tests.support.ranks import free_port, launch
+
+_FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
+_FSDP |= {"FSDP_MIN_NUM_PARAMS": 50, "FSDP_USE_ORIG_PARAMS": "true"}
+_FSDP2 = _FSDP | {"FSDP_VERSION": 2, "FSDP_RESHARD_AFTER_FORWARD": "true"}
+LAYOUTS = {
+    "ddp": {},
+    "fsdp1": _FSDP | {"FSDP_VERSION": 1, "FSDP_STATE_DICT_TYPE": "FULL_STATE_DICT"},
+    "fsdp2": _FSDP2 | {"FSDP_STATE_DICT_TYPE": "SHARDED_STATE_DICT"},
+    "fsdp2-offload": _FSDP2 | {"FSDP_OFFLOAD_PARAMS": "true"},
+}
+
+
+def train(dropout=0.0, save_to=None, resume_from=None):
+    accelerator = Accelerator()
+    size = int(os.environ["WORLD_SIZE"])
+    model = regression.network(dropout)
+    optimizer = regression.optimizer_for(model.parameters())
+    model, optimizer, loader = accelerator.prepare(model, optimizer, regression.loader(size))
+    set_seed(5, device_specific=True)
+    if resume_from:
+        accelerator.load_state(resume_from)
+    dtypes = set()
+    last = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)][-1]
+    last.register_forward_hook(lambda layer, inputs, output: dtypes.add(output.dtype))
+    for epoch in range(bool(resume_from), regression.EPOCHS):
+        for batch in loader:
+            optimizer.zero_grad()
+            loss = regression.loss_of(model, batch)
+            regression.assert_placed(loss, int(os.environ["LOCAL_RANK"]), size)
+            accelerator.backward(loss)
+            optimizer.step()
+        if save_to and epoch == 0:
+            accelerator.save_state(save_to)
+    if accelerator.mixed_precision == "fp16":
+        assert accelerator.scaler.is_enabled()
+    sharded = "ACCELERATE_USE_FSDP" in os.environ
+    assert accelerator.distributed_type == ("FSDP" if sharded else "MULTI_NPU")
+    return regression.whole(accelerator.get_state_dict(model) or {}), dtypes
+
+
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_training_matches_one_cpu(layout, size):
+    (state, _), *_ = launch(train, size=size, **LAYOUTS[layout])
+    regression.assert_matches_one_cpu(state)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_mixed_precision_computes_in_its_dtype(layout, name, dtype):
+    (state, dtypes), _ = launch(train, ACCELERATE_MIXED_PRECISION=name, **LAYOUTS[layout])
+    assert dtypes == {dtype}
+    if name == "bf16":  # Under fp16 the scaler skips the first steps while it finds its scale.
+        regression.assert_matches_one_cpu(state, tolerance=2e-2)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
+def test_a_resumed_run_equals_the_unbroken_one(layout, tmp_path):
+    (unbroken, _), _ = launch(train, 0.5, tmp_path, **LAYOUTS[layout])
+    (resumed, _), _ = launch(train, 0.5, None, tmp_path, **LAYOUTS[layout])
+    assert len(resumed) == 4
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+def train_and_check():
+    state, _ = train()
+    regression.assert_matches_one_cpu(state)
+    torch.save(state, f"rank{os.environ['RANK']}.pt")
+
+
+def from_a_notebook():
+    assert torch.npu.is_available()
+    notebook_launcher(train_and_check, num_processes=2, use_port=str(free_port()))
+    return [os.access(f"rank{rank}.pt", os.F_OK) for rank in range(2)]
+
+
+def test_notebook_launcher_forks_ranks_after_a_probe():
+    assert launch(from_a_notebook, hosts=0) == [[True, True]]
+
+
+def hccl_variables(minutes):
+    Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(minutes=minutes))])
+    names = ("CONNECT_TIMEOUT", "EXEC_TIMEOUT", "HOST_SOCKET_PORT_RANGE")
+    return [os.environ[f"HCCL_{name}"] for name in names]
+
+
+def test_the_groups_timeout_sets_the_hccl_variables_that_are_unset():
+    assert launch(hccl_variables, 180, size=1) == [["7200", "10800", "auto"]]
+    chosen = {"HCCL_EXEC_TIMEOUT": 5, "HCCL_HOST_SOCKET_PORT_RANGE": "61000-61050"}
+    assert launch(hccl_variables, 1, size=1, **chosen) == [["120", "5", "61000-61050"]]
+
+
+def no_device():
+    with pytest.raises(RuntimeError, match="No NPU is visible"):
+        Accelerator()
+    return Accelerator(cpu=True).device.type
+
+
+def test_a_rank_without_its_npu_fails_unless_it_asks_for_the_cpu():
+    assert launch(no_device, size=1, ASCEND_RT_VISIBLE_DEVICES="") == ["cpu"]
