@@ -24,7 +24,7 @@ def take_apart(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def from_parts(indices: Tensor, values: Tensor, shape: torch.Size, coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
-        indices, values, shape, is_coalesced=coalesced, check_invariants=False
+        indices, values, shape, device=values.device, is_coalesced=coalesced, check_invariants=False
     )
 
 

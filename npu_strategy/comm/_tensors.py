@@ -41,8 +41,9 @@ def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
         all(map(Tensor.is_contiguous, tensors))
         and not any(map(Tensor.is_conj, tensors))
         and not any(map(Tensor.is_neg, tensors))
+        and runtime.all_in_plain_format(tensors)
     ):
-        return list(map(runtime.in_plain_format, tensors))
+        return list(tensors)
     return list(map(plain, tensors))
 
 

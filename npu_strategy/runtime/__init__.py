@@ -6,6 +6,7 @@ package imports neither torch nor the configuration's dependencies.
 
 from npu_strategy.runtime.device import (
     Capabilities,
+    all_in_plain_format,
     capabilities,
     checked_stream,
     current_stream,
@@ -25,6 +26,7 @@ __all__ = [
     "Findings",
     "Lane",
     "Problem",
+    "all_in_plain_format",
     "capabilities",
     "checked_stream",
     "config",

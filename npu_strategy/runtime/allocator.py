@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from npu_strategy import _C
-from npu_strategy._build import build
 from npu_strategy.config import Config
 from npu_strategy.config.allocator import Allocator
 from npu_strategy.errors import ConfigError
@@ -73,7 +72,7 @@ def prepare(section: Allocator) -> None:
     """Do ahead whatever can fail: torch_npu garbles an error that is raised while it starts."""
     plugin_of(section)
     if section.kind != "caching" and has_torch_npu():
-        build(device_parts.allocator_shim())
+        device_parts.load(device_parts.allocator_shim())
 
 
 def choose(section: Allocator, plugin: Plugin | None = None) -> None:

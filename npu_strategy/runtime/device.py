@@ -79,8 +79,8 @@ def npu_index(device: torch.device | str | int | None) -> int:
         return int(_npu().current_device())
     if isinstance(given, bool) or not hasattr(given, "__index__"):
         raise TypeError(f"A device is an index, a string or a torch.device, not {given!r}.")
-    index = operator.index(given)
-    if not 0 <= index < (count := _npu().device_count()):
+    index, count = operator.index(given), _npu().device_count()
+    if not 0 <= index < count:
         raise RuntimeError(f"There is no npu:{index}: this process sees npu:0 to npu:{count - 1}.")
     return index
 
@@ -130,6 +130,15 @@ def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     converted: torch.Tensor = torch_npu.npu_format_cast(tensor, _ND_FORMAT)
     return converted
+
+
+def all_in_plain_format(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether :func:`in_plain_format` would return each of these NPU tensors itself, but quicker."""
+    if not hasattr(sys.modules.get("torch_npu"), "get_npu_format"):
+        return True
+    # The bare operator costs a third of what torch_npu's wrappers around it do.
+    format_of = sys.modules["torch"].ops.npu.get_npu_format.default._op
+    return set(map(format_of, tensors)).issubset(_PLAIN_FORMATS)
 
 
 def host_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:

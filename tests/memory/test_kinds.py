@@ -53,7 +53,7 @@ def test_the_example_plugin_is_chosen_by_its_config_and_lightning_logs_it(tmp_pa
 
 
 CHOICES = """
-    import json, os, sys, torch
+    import json, os, torch
     from npu_strategy import memory
 
     def arena_leaves_room_for_hccl():
@@ -78,7 +78,6 @@ CHOICES = """
         return torch.ones(3, device="npu").sum().item()
 
     def stock_plugin():
-        torch.npu.set_device(0) if hasattr(sys.modules.get("torch_npu"), "_C") else None
         torch.npu.change_current_allocator(
             torch.npu.NPUPluggableAllocator(os.environ["LIBRARY"], "plugin_alloc", "plugin_free")
         )

@@ -1,11 +1,13 @@
 // Puts the core's allocators under torch_npu, in place of its caching allocator.
 //
 // The interface differs between releases. This class has the methods of all that we support, and so
-// marks none `override`; one that a new release adds makes it abstract, which fails the build.
+// marks none of them `override`; one that a new release adds makes it abstract, which fails the
+// build.
 #include <Python.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -97,6 +99,9 @@ std::atomic<vendor::CreateContextFn> gather_context = nullptr;
 class Shim final : public vendor::NPUAllocator {
  public:
   explicit Shim(vendor::NPUAllocator& theirs) : theirs_(theirs) {}
+  // Never destroyed. Saying so keeps the base class's own methods out of the library: they call
+  // functions that torch_npu does not export, and it would not load.
+  ~Shim() override { std::abort(); }
 
   c10::DataPtr allocate(size_t bytes) {
     const core::Stream stream = known_streams().add(c10_npu::getCurrentNPUStream());
@@ -338,7 +343,6 @@ class Shim final : public vendor::NPUAllocator {
 // Call it once, when torch_npu has started.
 extern "C" NPU_API void npu_strategy_install_allocator() {
   using namespace npu::device;  // NOLINT(google-build-using-namespace)
-  // Never destroyed: tensors are still being freed while the process exits.
   auto* shim = new Shim(*vendor::get());
   memory::set_queue_flush(&flush_task_queue);
   vendor::allocator.store(shim);
