@@ -42,6 +42,7 @@ _AFTER |= {
         "commands.config.config_args",
         "commands.launch",
         "state",
+        "utils.dataclasses",
         "utils.launch",
     )
 }

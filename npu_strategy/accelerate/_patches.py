@@ -9,11 +9,12 @@ import sys
 import warnings
 from argparse import Namespace
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from npu_strategy import _hook, runtime
 from npu_strategy.errors import UserError
-from npu_strategy.runtime.distributed import prepare_hccl
+from npu_strategy.runtime.distributed import prepare_hccl, register_comm_hook
 
 
 def apply(module: str) -> None:
@@ -106,11 +107,20 @@ def _fsdp2_scaler(stock: Callable[..., Any], **kwargs: Any) -> Any:
     return sys.modules["torch"].npu.amp.GradScaler(**kwargs)
 
 
+def _register_hook(stock: Callable[[Any, Any], None], handler: Any, model: Any) -> None:
+    if getattr(model, "device_type", None) == "npu":
+        model = SimpleNamespace(register_comm_hook=functools.partial(register_comm_hook, model))
+    stock(handler, model)
+
+
 _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
     "accelerate.accelerator": {"get_fsdp2_grad_scaler": _fsdp2_scaler},
     "accelerate.commands.config.config_args": {"ClusterConfig.__post_init__": _read_file},
     "accelerate.commands.launch": {"is_bf16_available": _probe_bf16},
     "accelerate.state": {"PartialState.__init__": _start_state},
+    "accelerate.utils.dataclasses": {
+        "DistributedDataParallelKwargs.register_comm_hook": _register_hook
+    },
     "accelerate.utils.launch": {
         "prepare_multi_gpu_env": functools.partial(_prepare_launch, distributed=True),
         "prepare_simple_launcher_cmd_env": functools.partial(_prepare_launch, distributed=False),

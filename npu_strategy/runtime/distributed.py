@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import os
 import sys
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from npu_strategy.runtime import startup
 from npu_strategy.runtime.diagnosis import Lane
@@ -30,6 +32,17 @@ def prepare_hccl(timeout: timedelta | None, *, one_host: bool) -> timedelta:
         # Or else the group's watchdog would cut a longer setting short. HCCL reads 0 as never.
         return max(_DEFAULT_TIMEOUT, timedelta(seconds=int(execution) or _LONGEST_SECONDS))
     return timeout or _DEFAULT_TIMEOUT
+
+
+def register_comm_hook(model: Any, state: object, hook: Callable[..., Any]) -> None:
+    """Register a hook with a DDP model. By their names, torch refuses its bf16 hooks off GPUs."""
+    if model.device_type == "npu" and hook.__name__.startswith("bf16_compress"):
+        refused = hook
+
+        def hook(state, bucket):  # type: ignore[no-untyped-def]  # DDP checks any annotations.
+            return refused(state, bucket)
+
+    model.register_comm_hook(state, hook)
 
 
 def aim_sharded_scaler(module: str = SHARDED_SCALER) -> None:

@@ -173,15 +173,16 @@ def fit_with_a_hook():
     buckets = []
 
     def hook(state, bucket):
-        buckets.append(bucket.buffer().device.type)
-        return default_hooks.bf16_compress_hook(state, bucket)
+        buckets.append((bucket.buffer().device.type, bucket.buffer().dtype))
+        return default_hooks.allreduce_hook(state, bucket)
 
-    return fit(NPUDDPStrategy(ddp_comm_hook=hook))[0], buckets
+    wrapper = default_hooks.bf16_compress_wrapper
+    return fit(NPUDDPStrategy(ddp_comm_hook=hook, ddp_comm_wrapper=wrapper))[0], buckets
 
 
 def test_a_communication_hook_runs():
     (state, buckets), _ = launch(fit_with_a_hook)
-    assert buckets == ["npu"] * 6
+    assert buckets == [("npu", torch.bfloat16)] * 6
     regression.assert_matches_one_cpu(state, tolerance=2e-2)
 
 

@@ -3,6 +3,8 @@
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from npu_strategy.runtime.distributed import register_comm_hook
+
 from ._upstream import pl
 from .multi_process import MultiProcessStrategy
 
@@ -17,7 +19,6 @@ class NPUDDPStrategy(MultiProcessStrategy, pl.strategies.DDPStrategy):
         )
 
     def _register_ddp_hooks(self) -> None:
-        assert isinstance(self.model, DistributedDataParallel)
-        pl.overrides.distributed._register_ddp_comm_hook(
-            self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper
-        )
+        if (hook := self._ddp_comm_hook) is not None:
+            hook = hook if self._ddp_comm_wrapper is None else self._ddp_comm_wrapper(hook)
+            register_comm_hook(self.model, self._ddp_comm_state, hook)
