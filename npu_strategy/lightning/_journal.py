@@ -35,7 +35,9 @@ class LogJournal:
             if "_current_fx_name" not in vars(module):  # A LightningModule, of either package.
                 continue
             for replica, entries, shard in zip(replicas, self._entries, merger.shards, strict=True):
-                replica.override(index, "log", partial(_record, entries, module, shard.reader))
+                vars(replica.modules[index])["log"] = partial(
+                    _record, entries, module, shard.reader
+                )
 
     def replay(self, merger: Merger, outputs: Sequence[Any]) -> None:
         losses = [out.get("loss") if isinstance(out, Mapping) else out for out in outputs]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_strategy import comm
+from npu_strategy import comm, runtime
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[list[Gradients]], Gradients]
@@ -30,8 +30,9 @@ def cross(
     if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
         return list(rows)
     link = _Link(inputs, rows, backward)
-    token = _Depart.apply(link, *inputs)
-    return [_Arrive.apply(token, link, index, row) for index, row in enumerate(rows)]
+    token = _Depart.apply(link, *inputs)  # type: ignore[no-untyped-call]
+    arrive: Any = _Arrive.apply
+    return [arrive(token, link, index, row) for index, row in enumerate(rows)]
 
 
 class _Link:
@@ -44,7 +45,7 @@ class _Link:
         self._arrived: dict[int, list[Gradients]] = defaultdict(self._nothing.copy)
         self._npu = torch.get_device_module("npu")
         devices = {tensor.get_device() for tensor in (*inputs, *(row[0] for row in rows))}
-        self._streams = {index: self._npu.current_stream(index) for index in devices - {-1}}
+        self._streams = {index: runtime.current_stream(index) for index in devices - {-1}}
 
     def hand_over(self, index: int, gradients: Gradients) -> None:
         self._arrived[torch._C._current_graph_task_id()][index] = gradients

@@ -185,6 +185,8 @@ class Engine:
         journal = self._journal(survey, replicas, merger) if self._journal else None
         if rehearsal:
             _verify.turn_dropout_off(replicas)
+        for replica in replicas:
+            replica.seal()
         trainable = [parameter.requires_grad for parameter in survey.parameters]
 
         def work(rank: int) -> Any:

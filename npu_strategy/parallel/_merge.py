@@ -67,7 +67,9 @@ class Merger:
         first = values[0]
         if all(map(is_scalar, values)):
             return self.loss(values, path) if _is_loss(values, path) else self.scalar(values, path)
-        if self.is_training_step and _is_loss(values, path):  # Of shape (1,), which is not a row.
+        if all(value is first for value in values):
+            return first
+        if self.is_training_step and _is_loss(values, path) and first.numel() == 1:  # Not a row.
             return self.loss([value.reshape(()) for value in values], path).reshape(first.shape)
         if all(map(is_array, values)):
             return self.arrays(values, path)
@@ -104,10 +106,11 @@ class Merger:
         items = list(chain.from_iterable(values))
         is_uniform = len({(type(item), getattr(item, "ndim", None)) for item in items}) == 1
         is_text = is_uniform and isinstance(items[0], str)
-        if is_text and not all_equal(values):
-            return True
+        is_opaque = not (is_scalar(items[0]) or is_array(items[0])) and fields(items[0]) is None
         if not is_uniform or (type(values[0]) is tuple and not is_text):
             return False
+        if is_opaque and not all_equal(values):
+            return True
         are_batches = all(
             self._holds_rows(item, shard.size)
             for value, shard in zip(values, self.shards, strict=True)
@@ -213,7 +216,7 @@ class Merger:
                 kind = "same"
         return combine(kind or "mean", values, self.root, weights or self.sizes)
 
-    def _are_counts(self, numbers: Sequence[int], path: Path) -> bool:
+    def _are_counts(self, numbers: Sequence[float], path: Path) -> bool:
         """Counts may be equal by chance, so it is not enough to see whether they differ."""
         known = self.habits.recognise(path, numbers, self.shards)
         if known is not None and known[0].kind == "sum":

@@ -49,7 +49,7 @@ class SharedMetrics:
 
     def _call(self, rank: int, metric: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
         serve = partial(self._serve, metric, method, torch.is_grad_enabled())
-        arguments = {**dict(enumerate(args)), **kwargs}
+        arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
         return self._meeting.meet(rank, (id(metric), method), arguments, serve)
 
     def _serve(

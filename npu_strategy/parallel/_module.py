@@ -61,7 +61,7 @@ class DataParallel(nn.Module, Generic[M]):
         return {name: value for name, value in vars(self).items() if name != "_engine"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        vars(self).update(state)
         self._engine = self._make_engine()
 
 

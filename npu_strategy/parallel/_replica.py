@@ -6,10 +6,12 @@ its module as it was in the forward pass.
 """
 
 import copy
+import operator
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import accumulate, chain
 from types import CellType, FunctionType, MethodType
 from typing import Any, NoReturn
 
@@ -20,6 +22,8 @@ from npu_strategy.parallel import _crossing
 from npu_strategy.parallel._workers import Stopped
 
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_DICTS_PER_MODULE = 1 + len(_MEMBERS) + len(HOOKS)
 _MACHINERY = frozenset(vars(nn.Module()))
 _INERT = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
@@ -123,33 +127,54 @@ class Replica:
         self.containers: list[tuple[Any, Any, Any, str]] = []
         """(original, this replica's, its first contents, attribute name), to find changes by."""
         self.versions: list[tuple[Tensor, int, str]] = []
-        self.initial = [
+        self._dicts: list[dict[Any, Any]] = []
+        for entry in zip(self.modules, survey.modules, survey.attributes, strict=True):
             self._fill(*entry)
-            for entry in zip(self.modules, survey.modules, survey.attributes, strict=True)
-        ]
-        """Each module's attributes before the step."""
+        self._lengths: list[int] = []
+        self._values: list[Any] = []
+        self._names: list[str] = []
 
-    def _fill(self, shell: nn.Module, module: nn.Module, attributes: list[str]) -> dict[str, Any]:
+    def _fill(self, shell: nn.Module, module: nn.Module, attributes: list[str]) -> None:
         state = vars(module).copy()
-        known = self.counterparts
-        for group in ("_parameters", "_buffers"):
-            state[group] = {name: known.get(id(t), t) for name, t in state[group].items()}
-        state["_modules"] = {
-            name: known[id(child)] if id(child) in known else self._translate(child, name)
-            for name, child in state["_modules"].items()
-        }
+        self._dicts.append(state)
+        for group in _MEMBERS:
+            members = state[group] = state[group].copy()
+            self._dicts.append(members)
+            for name, member in members.items():
+                known = self.counterparts.get(id(member))
+                members[name] = self._translate(member, name) if known is None else known
         for group in HOOKS:
-            hooks, state[group] = state[group], OrderedDict()
-            for key, hook in hooks.items():
-                state[group][key] = self._translate(hook, group)
+            hooks = state[group]
+            own = state[group] = OrderedDict()
+            self._dicts.append(own)
+            if hooks:
+                own.update({key: self._translate(hook, group) for key, hook in hooks.items()})
         for name in attributes:
             state[name] = self._translate(state[name], name)
-        vars(shell).update(state)
-        return state
+        object.__setattr__(shell, "__dict__", state)
 
-    def override(self, index: int, name: str, value: Any) -> None:
-        """Set an attribute of one module of this replica, which is not to be written back."""
-        vars(self.modules[index])[name] = self.initial[index][name] = value
+    def seal(self) -> None:
+        """Note the state that the step starts from, flat, so that comparing with it is quick."""
+        self._lengths = list(map(len, self._dicts))
+        self._names = list(chain.from_iterable(map(dict.keys, self._dicts)))
+        self._values = list(chain.from_iterable(map(dict.values, self._dicts)))
+
+    def changes(self) -> dict[int, dict[str, Any]]:
+        """By index, each module that the step changed, with the attributes that it had before."""
+        values = chain.from_iterable(map(dict.values, self._dicts))
+        same_lengths = self._lengths == list(map(len, self._dicts))
+        if same_lengths and all(map(operator.is_, self._values, values)):
+            return {}
+        changed = {}
+        starts = [0, *accumulate(self._lengths)]
+        for index, first in enumerate(range(0, len(self._dicts), _DICTS_PER_MODULE)):
+            last = first + _DICTS_PER_MODULE
+            before = self._values[starts[first] : starts[last]]
+            after = list(chain.from_iterable(map(dict.values, self._dicts[first:last])))
+            if len(before) != len(after) or not all(map(operator.is_, before, after)):
+                names = self._names[starts[first] : starts[first + 1]]
+                changed[index] = dict(zip(names, before, strict=False))
+        return changed
 
     def stop(self) -> None:
         """Make the replica's next call of any module raise."""

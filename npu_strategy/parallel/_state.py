@@ -45,6 +45,10 @@ class WriteBack:
 
     def apply(self) -> None:
         first = self._replicas[0]
+        for parameter in self._survey.parameters:
+            # A change in place reaches the parameter by itself. One of `.data` does not.
+            if (alias := first.counterparts[id(parameter)]).data_ptr() != parameter.data_ptr():
+                parameter.data = alias.data
         for tensor, version, name in first.versions:
             self._tensor(tensor, version, (f"self.{name}",))
         for entries in zip(*(replica.containers for replica in self._replicas), strict=True):
@@ -52,12 +56,13 @@ class WriteBack:
             if name not in _DERIVED:
                 before, after = [entry[2] for entry in entries], [entry[1] for entry in entries]
                 self._container(original, before, after, (f"self.{name}", id(original)))
-        for index, module in enumerate(self._survey.modules):
+        changes = [replica.changes() for replica in self._replicas]
+        for index in sorted(set(chain.from_iterable(changes))):
+            module = self._survey.modules[index]
             self._structure(vars(module), vars(first.modules[index]))
-            before = [replica.initial[index] for replica in self._replicas]
             after = [vars(replica.modules[index]) for replica in self._replicas]
-            if not all(map(_unchanged, before, after)):
-                self._mapping(vars(module), before, after, (type(module).__name__, index), True)
+            before = [found.get(index, now) for found, now in zip(changes, after, strict=True)]
+            self._mapping(vars(module), before, after, (type(module).__name__, index), True)
 
     def _structure(self, state: dict[str, Any], replica: dict[str, Any]) -> None:
         """Buffers and hooks follow the first replica."""
@@ -80,7 +85,7 @@ class WriteBack:
     def _tensor(self, tensor: torch.Tensor, version: int, path: Path) -> None:
         copies = [replica.counterparts[id(tensor)] for replica in self._replicas]
         if any(copy._version != version for copy in copies):
-            merged = self._statistic(tensor, copies, (*path, id(tensor)))
+            merged = _statistic(self._merger, tensor, copies, (*path, id(tensor)))
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(merged)
 
@@ -143,75 +148,79 @@ class WriteBack:
             values = [self._restore(after[rank][key]) for rank in setters]
             where = (f"self.{key}", *path) if are_attributes else (*path, key)
             old = original[key] if key in before[0] else None
-            among = WriteBack(self._survey, self._replicas, self._merger.among(setters))
-            original[key] = among._assigned(old, values, where)
-
-    def _assigned(self, old: Any, values: Sequence[Any], path: Path) -> Any:
-        merger, first = self._merger, values[0]
-        if all(map(is_scalar, values)) and not isinstance(first, bool):
-            return self._statistic(old if is_scalar(old) else 0, values, path)
-        if all(isinstance(value, torch.Tensor) for value in values):
-            keeps_shape = all(value.shape == getattr(old, "shape", None) for value in values)
-            if keeps_shape and path not in merger.habits.batched:
-                return self._statistic(old, values, path)
-            if merger.batch_dimension(values, path) is None and all_equal(values):
-                return first
-            merger.habits.batched.add(path)
-        if isinstance(first, torch.Tensor | bool) or fields(first) is not None:
-            return merger.merge(values, path)
-        if isinstance(first, str) and not all_equal(values):
-            self._guessed(path, "the first device's text is kept")
-        return first
-
-    def _statistic(self, old: Any, values: Sequence[Any], path: Path) -> Any:
-        """The new value of a number, or of a tensor that does not hold samples."""
-        merger, first = self._merger, values[0]
-        if is_scalar(first) and (merged := merger.as_read(values)) is not None:
-            return merged
-        if isinstance(first, torch.Tensor) and first.dtype == torch.bool:
-            return combine("max", values, merger.root)
-        if isinstance(first, torch.Tensor) and not first.is_cpu:
-            old, *values = to_device([old, *values], merger.root, move_from_host=True)
-            first = values[0]
-        if is_scalar(first):
-            steps = [value - old for value in values]
-            is_size = merger.habits.follows_size((*path, "="), values, merger.shards)
-            if is_size and as_number(steps[0]) != 1:  # Not a counter that has reached the size.
-                return combine("sum", values, merger.root)
-            if merger.habits.follows_size(path, steps, merger.shards):
-                return old + combine("sum", steps, merger.root)
-            rounding = 0 if is_integral(first) else 1e-6 * max(abs(as_number(v)) for v in values)
-            if known := merger.habits.recognise(path, steps, merger.shards, rounding):
-                if as_number(steps[0]) != 1:
-                    merger.habits.differed.add(path)
-                if path in merger.habits.differed:
-                    return old + combine_by(known, steps, merger.root)
-                self._guessed(path, "their increment of 1 is taken once, not as a count")
-        is_count = merger.habits.have_differed(path, values) and is_integral(first)
-        if not is_count and all_equal(values):
-            return first
-        if is_count:
-            self._guessed(path, "their increments are added up")
-            return old + combine("sum", [value - old for value in values], merger.root)
-        self._guessed(path, "their mean over samples is kept")
-        return combine("mean", values, merger.root, merger.sizes)
-
-    def _guessed(self, path: Path, rule: str) -> None:
-        self._merger.notices.warn(
-            f"The replicas each set `{spell(path[:1])}`, and {rule}. If that is wrong,"
-            " keep the state in a torchmetrics.Metric, or use `npu_dp_forward`."
-        )
+            original[key] = _assigned(self._merger.among(setters), old, values, where)
 
     def _restore(self, value: Any) -> Any:
-        """Swap a replica's module for the original, so that no replica outlives its step."""
+        """Swap a replica's module, or its copy of a tensor attribute, for the original."""
         if type(value) is list:
             return [self._restore(item) for item in value]
-        return self._originals.get(id(value), value) if callable(value) else value
+        return self._originals.get(id(value), value)
 
     @cached_property
     def _originals(self) -> dict[int, Any]:
         return {
-            id(shell): module
+            id(replica.counterparts[id(original)]): original
             for replica in self._replicas
-            for shell, module in zip(replica.modules, self._survey.modules, strict=True)
+            for original in (*self._survey.modules, *(entry[0] for entry in replica.versions))
         }
+
+
+def _assigned(merger: Merger, old: Any, values: Sequence[Any], path: Path) -> Any:
+    first = values[0]
+    if not is_scalar(first) and all(value is first for value in values):
+        return first
+    if all(map(is_scalar, values)) and not isinstance(first, bool):
+        return _statistic(merger, old if is_scalar(old) else 0, values, path)
+    if all(isinstance(value, torch.Tensor) for value in values):
+        keeps_shape = all(value.shape == getattr(old, "shape", None) for value in values)
+        if keeps_shape and path not in merger.habits.batched:
+            return _statistic(merger, old, values, path)
+        if merger.batch_dimension(values, path) is None and all_equal(values):
+            return first
+        merger.habits.batched.add(path)
+    if isinstance(first, torch.Tensor | bool) or fields(first) is not None:
+        return merger.merge(values, path)
+    if isinstance(first, str) and not all_equal(values):
+        _guessed(merger, path, "the first device's text is kept")
+    return first
+
+
+def _statistic(merger: Merger, old: Any, values: Sequence[Any], path: Path) -> Any:
+    """The new value of a number, or of a tensor that does not hold samples."""
+    first = values[0]
+    if is_scalar(first) and (merged := merger.as_read(values)) is not None:
+        return merged
+    if isinstance(first, torch.Tensor) and first.dtype == torch.bool:
+        return combine("max", values, merger.root)
+    if isinstance(first, torch.Tensor) and not first.is_cpu:
+        old, *values = to_device([old, *values], merger.root, move_from_host=True)
+        first = values[0]
+    if is_scalar(first):
+        steps = [value - old for value in values]
+        is_size = merger.habits.follows_size((*path, "="), values, merger.shards)
+        if is_size and as_number(steps[0]) != 1:  # Not a counter that has reached the size.
+            return combine("sum", values, merger.root)
+        if merger.habits.follows_size(path, steps, merger.shards):
+            return old + combine("sum", steps, merger.root)
+        rounding = 0 if is_integral(first) else 1e-6 * max(abs(as_number(v)) for v in values)
+        if known := merger.habits.recognise(path, steps, merger.shards, rounding):
+            if as_number(steps[0]) != 1:
+                merger.habits.differed.add(path)
+            if path in merger.habits.differed:
+                return old + combine_by(known, steps, merger.root)
+            _guessed(merger, path, "their increment of 1 is taken once, not as a count")
+    is_count = merger.habits.have_differed(path, values) and is_integral(first)
+    if not is_count and all_equal(values):
+        return first
+    if is_count:
+        _guessed(merger, path, "their increments are added up")
+        return old + combine("sum", [value - old for value in values], merger.root)
+    _guessed(merger, path, "their mean over samples is kept")
+    return combine("mean", values, merger.root, merger.sizes)
+
+
+def _guessed(merger: Merger, path: Path, rule: str) -> None:
+    merger.notices.warn(
+        f"The replicas each set `{spell(path[:1])}`, and {rule}. If that is wrong,"
+        " keep the state in a torchmetrics.Metric, or use `npu_dp_forward`."
+    )

@@ -63,8 +63,11 @@ class Weights:
                 continue
             plan = copies.plan(tensors)
             rows: Sequence[Sequence[Tensor]] = plan.broadcast(tensors, count)
-            if tensors is trained:
+            if tensors is trained and torch.is_grad_enabled():
                 rows = cross(tensors, rows, partial(_add_up, plan, self._reductions))
+            else:
+                # New objects, since assigning to `.data` would part a copy from the plan for good.
+                rows = [rows[0], *([tensor.detach() for tensor in row] for row in rows[1:])]
             for by_id, row in zip(found, rows, strict=True):
                 by_id.update(zip(map(id, tensors), row, strict=True))
         return found

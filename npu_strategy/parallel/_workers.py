@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from npu_strategy import runtime
+
 # How long Ctrl-C and teardown wait for a replica that is stuck outside any module or metric.
 _PATIENCE = 5.0
 
@@ -62,7 +64,7 @@ class _ThreadState:
 
     def __init__(self, devices: Sequence[torch.device]) -> None:
         self._npu = torch.get_device_module("npu")
-        self._streams = {device: self._npu.current_stream(device) for device in devices}
+        self._streams = {device: runtime.current_stream(device.index) for device in devices}
         self._grad = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._autocast = [

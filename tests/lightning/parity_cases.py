@@ -290,12 +290,13 @@ class Outputs(Case):
 
 class Attributes(Case):
     kept = ("calls", "seen", "records", "labels", "by_stage", "last", "last_loss", "classes")
-    kept += ("high", "low", "total", "weighted")
+    kept += ("high", "low", "total", "weighted", "previous", "window")
 
     def build(self):
         self.calls = self.seen = self.high = self.low = self.total = self.weighted = 0
         self.records, self.labels, self.classes = [], [], set()
         self.by_stage = defaultdict(list)
+        self.last, self.window = None, []
 
     def observe(self, logits, y, loss, stage):
         self.calls += 1
@@ -307,7 +308,9 @@ class Attributes(Case):
         self.records.append({"logits": logits.detach(), "loss": loss.detach()})
         self.labels.extend(y.tolist())
         self.by_stage[stage].append(loss.item())
-        self.last, self.last_loss = logits, loss
+        self.previous, self.last, self.last_loss = self.last, logits, loss
+        self.window.append(logits.detach())
+        del self.window[:-3]
         self.classes.update(y.tolist())
 
 
@@ -480,6 +483,19 @@ class BuffersAndPlainTensors(Case):
         self.table = torch.cat([self.table, self.table[-1:] / 2])
         one = torch.ones((), device=self.nested.device)
         return super().forward(x) * (self.table.sum() + self.ticks) / 2 + self.offset * one
+
+
+class AssignsToData(Case):
+    def build(self):
+        self.teacher = nn.Linear(6, 3).requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        self.teacher.weight.mul_(2)
+
+    def forward(self, x):
+        self.head.weight.data = self.head.weight.data.clamp(-0.2, 0.2)
+        self.teacher.weight.data = 0.9 * self.teacher.weight.data + 0.1 * self.head.weight.data
+        return super().forward(x) - self.teacher(x)
 
 
 class ChangesInMidRun(Case):
