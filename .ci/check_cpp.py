@@ -13,7 +13,7 @@ from pathlib import Path
 
 from npu_strategy._build.compiler import compile_flags
 from npu_strategy._build.part import SOURCE_ROOT
-from npu_strategy.fusion import vm
+from npu_strategy.fusion import _vm
 from npu_strategy.runtime import device_parts
 
 DATABASE = Path(__file__).parents[1] / "build/native/compile_commands.json"
@@ -21,7 +21,7 @@ DATABASE = Path(__file__).parents[1] / "build/native/compile_commands.json"
 
 def translation_units() -> dict[Path, list[str]]:
     units = {}
-    for part in (*device_parts.every_part(), vm.part()):
+    for part in (*device_parts.every_part(), _vm.part()):
         units |= {SOURCE_ROOT / source: compile_flags(part) for source in part.sources}
     for entry in json.loads(DATABASE.read_text()):
         words = shlex.split(entry["command"])

@@ -34,7 +34,7 @@ def _parts(fusion: bool) -> "list[Part]":
     if runtime.diagnose("sim").lane is runtime.Lane.BUILT_IN:
         parts.append(device_parts.process_group())
     if fusion:
-        from npu_strategy.fusion import vm
+        from npu_strategy.fusion import _vm
 
-        parts.append(vm.part())
+        parts.append(_vm.part())
     return parts

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from npu_strategy.fusion._graph import Load, Number
 from npu_strategy.fusion._kernel import Kernel
@@ -88,13 +87,29 @@ class _Fused(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         pair: _Pair = ctx.pair
         kept = [n if x is None else x for x, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
-        results = pair.backward(*kept, *(gradients[i] for i in pair.graded_outputs))
+        inputs = (*kept, *(gradients[i] for i in pair.graded_outputs))
+        results = _Gradient.apply(pair.backward, *inputs)  # type: ignore[no-untyped-call]
         by_position = dict(zip(pair.wrt, _as_tuple(results), strict=True))
         return None, *(by_position.get(i) for i in range(len(ctx.needs_input_grad) - 1))
+
+
+class _Gradient(torch.autograd.Function):
+    """Refuses a second derivative; once_differentiable drops it if the gradients are constant."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Kernel, *inputs: Tensor | Number) -> Any:
+        ctx.kernel_name = backward.__name__
+        return backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(
+            f"{ctx.kernel_name}: cannot differentiate twice through a fused kernel; "
+            "write this part with torch operators"
+        )
 
 
 def _as_tuple(result: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

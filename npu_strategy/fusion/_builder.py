@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from npu_strategy.fusion._graph import VIEWS, Node, Number, Scalar, Value
+from npu_strategy.fusion._graph import VIEWS, Node, Number, Scalar, Value, is_left_open
 from npu_strategy.fusion._recorder import (
     Operand,
     Recorder,
@@ -154,6 +154,8 @@ class Builder:
         return self._arithmetic("sub", a, b)
 
     def mul(self, a: Operand, b: Operand) -> Value:
+        if arithmetic_dtype(a, b) is torch.float16:
+            return self._scale("mul", a, b, torch.float16)
         return self._arithmetic("mul", a, b)
 
     def maximum(self, a: Operand, b: Operand) -> Value:
@@ -163,8 +165,7 @@ class Builder:
         return self._arithmetic("minimum", a, b)
 
     def div(self, a: Operand, b: Operand) -> Value:
-        dtype = floating_dtype(a, b)
-        return self._record.apply("div", [a, b], dtype, dtype)
+        return self._scale("div", a, b, floating_dtype(a, b))
 
     def pow(self, a: Operand, b: Operand) -> Value:
         dtype = arithmetic_dtype(a, b)
@@ -216,7 +217,7 @@ class Builder:
         """A size of -1 keeps that of `x`."""
         sizes = self._record.sizes("broadcast", shape)
         pairs = zip(self._record.value("broadcast", x).shape()[::-1], sizes[::-1], strict=False)
-        if self._graph.dynamic and (1, -1) in pairs:
+        if self._graph.dynamic and any(size == 1 and is_left_open(to) for size, to in pairs):
             raise ValueError(
                 "broadcast: -1 does not say how far to stretch a dimension of size 1. Pass the "
                 "size as a scalar, or let a binary operator broadcast."
@@ -235,6 +236,7 @@ class Builder:
     def slice(self, x: Value, start: Sizes, size: Sizes) -> Value:
         """A size of -1 runs to the end."""
         rank = len(self._record.value("slice", x).shape())
+        start, size = self._record.sizes("slice", start), self._record.sizes("slice", size)
         if len(start) != rank or len(size) != rank:
             raise ValueError(f"slice: give a start and a size for each of {rank} dimensions")
         for axis, bounds in enumerate(zip(start, size, strict=True)):
@@ -251,8 +253,8 @@ class Builder:
         return [self.slice_dim(x, dim, i * size, (i + 1) * size) for i in range(count)]
 
     def concat(self, xs: Sequence[Value], dim: int) -> Value:
-        if not xs:
-            raise ValueError("concat: there is nothing to concatenate")
+        if not isinstance(xs, Sequence) or not xs:
+            raise ValueError(f"concat: expected a list of one or more values, not {xs!r}")
         dtypes = [self._record.value("concat", x).dtype() for x in xs]
         dtype = functools.reduce(torch.promote_types, dtypes)
         inputs = tuple(self.cast(x, dtype).index for x in xs)
@@ -300,6 +302,11 @@ class Builder:
         if dtype is torch.bool:
             raise TypeError(f"{op}: not defined for bool; cast first, or use a logical operator")
         return self._record.apply(op, operands, dtype, dtype)
+
+    def _scale(self, op: str, a: Operand, b: Operand, dtype: torch.dtype) -> Value:
+        """As in torch, a factor stays float32: float16 cannot hold a loss scale or its inverse."""
+        inner = dtype if isinstance(a, Value) and isinstance(b, Value) else torch.float32
+        return self.cast(self._record.apply(op, [a, b], inner, inner), dtype)
 
     def _reduce(self, op: str, x: Value, dtype: torch.dtype, dims: _Dims, keep: bool) -> Value:
         x = self._record.cast(self._record.value(op, x), dtype)

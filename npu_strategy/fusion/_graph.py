@@ -17,8 +17,23 @@ VIEWS = frozenset({"reshape", "permute", "narrow", "slice_dim"})
 BARRIERS = VIEWS | {"matmul", "concat"}
 
 
-@dataclass(frozen=True, slots=True)
-class Scalar:
+class _Symbol:
+    """Refuses the questions that Python would answer at once, and wrongly, for any object."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, _Symbol | int | float):
+            raise TypeError("== and != do not apply inside a kernel; use k.equal or k.not_equal")
+        return NotImplemented
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's values are unknown while it is built; branch with k.select")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scalar(_Symbol):
     """A number that is passed on each call."""
 
     graph: "Graph" = field(repr=False)
@@ -26,8 +41,8 @@ class Scalar:
     dtype: torch.dtype | None
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+@dataclass(frozen=True, slots=True, eq=False)
+class Value(_Symbol):
     """A tensor inside a kernel."""
 
     graph: "Graph"
@@ -100,6 +115,11 @@ class Graph:
             kind = f"{dtype_name(node.dtype)}{list(shape)}"
             lines.append(f"%{index}: {kind} = {node.op}({', '.join(operands)})")
         return "\n".join([*lines, *(f"store(%{index})" for index in self.outputs)])
+
+
+def is_left_open(size: int | Scalar) -> bool:
+    """Whether a size was written as -1."""
+    return not isinstance(size, Scalar) and size == UNKNOWN
 
 
 def dtype_name(dtype: torch.dtype) -> str:

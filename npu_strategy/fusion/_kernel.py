@@ -26,6 +26,7 @@ _EXECUTORS: dict[str, Callable[[Graph], _Executor]] = {
     "torch": TorchExecutor,
     "dvm": DvmExecutor,
 }
+_TRACING_MODES = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 
 
 def kernel(
@@ -62,6 +63,7 @@ class Kernel:
 
     def __init__(self, graph: Graph, executor: ExecutorName) -> None:
         _check_choice("executor", executor, get_args(ExecutorName))
+        self.__name__ = graph.name
         self._graph = graph
         self._choice = executor
         self._signature = Signature(graph)
@@ -136,7 +138,8 @@ class Kernel:
     def _execute(
         self, inputs: Sequence[object], outputs: Sequence[object] | None
     ) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling():  # it cannot trace raw addresses: make one graph break
+        # Dynamo cannot trace raw addresses: make one graph break.
+        if torch.compiler.is_dynamo_compiling():
             untraced: Callable[..., Sequence[Tensor]] = torch.compiler.disable(Kernel._execute)
             return untraced(self, inputs, outputs)
         try:
@@ -146,7 +149,18 @@ class Kernel:
         executor = self._by_device.get(call.device)
         if executor is None:
             executor = self._by_device[call.device] = self._executors[self.executor(call.device)]
+        if not isinstance(executor, TorchExecutor) and _is_being_traced():
+            raise RuntimeError(
+                f"{self._graph.name}: a trace or an export records torch operators only, and would "
+                "miss this kernel. Use fn.using('torch') for it."
+            )
         return executor(call)
+
+
+def _is_being_traced() -> bool:
+    return torch._C._get_tracing_state() is not None or any(
+        map(torch._C._get_dispatch_mode, _TRACING_MODES)
+    )
 
 
 def _host_can_reach(device_type: str) -> bool:

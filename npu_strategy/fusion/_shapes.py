@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-from npu_strategy.fusion._graph import REDUCTIONS, UNKNOWN, Graph, Node, Scalar, Shape
+from npu_strategy.fusion._graph import REDUCTIONS, UNKNOWN, Graph, Node, Scalar, Shape, is_left_open
 
 # A node, its inputs' shapes, and its `sizes` with None for a scalar that has no value yet.
 _Rule = Callable[[Node, list[Shape], list[int | None]], Shape]
@@ -74,7 +74,7 @@ def _broadcast(node: Node, inputs: list[Shape], sizes: list[int | None]) -> Shap
     if added < 0:
         raise ValueError(f"{list(source)} has more dimensions than {sizes}")
     for axis, size in enumerate(source, added):
-        if node.sizes[axis] == -1:
+        if is_left_open(node.sizes[axis]):
             sizes[axis] = None if size == UNKNOWN else size
     target = _stated(sizes)
     if any(a != 1 and _differ(a, b) for a, b in zip(source, target[added:], strict=True)):
@@ -93,7 +93,7 @@ def _reduce(node: Node, inputs: list[Shape], sizes: list[int | None]) -> Shape:
 
 def _reshape(node: Node, inputs: list[Shape], sizes: list[int | None]) -> Shape:
     (source,) = inputs
-    free = [axis for axis, size in enumerate(node.sizes) if size == -1]
+    free = [axis for axis, size in enumerate(node.sizes) if is_left_open(size)]
     if len(free) > 1:
         raise ValueError("only one size can be -1; pass the others as scalars")
     target = list(_stated([None if axis in free else size for axis, size in enumerate(sizes)]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu_strategy import runtime
-from npu_strategy.fusion import _reference, vm
+from npu_strategy.fusion import _reference, _vm
 from npu_strategy.fusion._bytecode import Program, assemble
 from npu_strategy.fusion._call import Call
 from npu_strategy.fusion._graph import REDUCTIONS, Graph, Load, Shape
@@ -36,9 +36,11 @@ class TiledExecutor:
         plan = self._plan(call.shapes)
         values = {node: call.arguments[position] for position, node in self._loads}
         targets = self._direct_outputs(call, plan, list(values.values()))
-        for step in plan:
+        # A scalar that does not fit must be refused before any output is written.
+        numbers = [_pack_numbers(step.work, call) for step in plan]
+        for step, packed in zip(plan, numbers, strict=True):
             if isinstance(step.work, Program):
-                self._run_stage(step.work, values, targets, call)
+                self._run_stage(step.work, packed, values, targets, call)
             else:
                 with _reference.without_autocast(call.device):
                     values[step.work] = _reference.evaluate(graph, step.work, values, call)
@@ -56,7 +58,7 @@ class TiledExecutor:
         return plan
 
     def _make_plan(self, shapes: Sequence[Shape]) -> list[_Step]:
-        graph, opcodes = self._graph, vm.machine().opcodes
+        graph, opcodes = self._graph, _vm.machine().opcodes
         needed = set(graph.outputs)
         plan = []
         for step in reversed(partition(graph, shapes)):
@@ -84,10 +86,14 @@ class TiledExecutor:
         return direct
 
     def _run_stage(
-        self, program: Program, values: dict[int, Tensor], targets: dict[int, Tensor], call: Call
+        self,
+        program: Program,
+        numbers: bytes,
+        values: dict[int, Tensor],
+        targets: dict[int, Tensor],
+        call: Call,
     ) -> None:
         stage, shapes = program.stage, call.shapes
-        numbers = program.number_format.pack(*[call.number(node) for node in program.numbers])
         tensors = [values[node] for node in stage.inputs]
         for node in stage.full_outputs + stage.reduced_outputs:
             output = targets.get(node)
@@ -100,7 +106,13 @@ class TiledExecutor:
         for tensor, address in zip(tensors, _addresses(tensors, call.device), strict=True):
             shape = tensor.shape
             words += (address, tensor.itemsize, len(shape), *shape, *tensor.stride())
-        vm.machine().run(program.bytecode, words, numbers)
+        _vm.machine().run(program.bytecode, words, numbers)
+
+
+def _pack_numbers(work: Program | int, call: Call) -> bytes:
+    if not isinstance(work, Program):
+        return b""
+    return work.number_format.pack(*[call.number(node) for node in work.numbers])
 
 
 def _addresses(tensors: list[Tensor], device: torch.device) -> list[int]:

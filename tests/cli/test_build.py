@@ -5,13 +5,13 @@ import pytest
 
 from npu_strategy import runtime
 from npu_strategy._build import Part, build, is_built
-from npu_strategy.fusion import vm
+from npu_strategy.fusion import _vm
 from npu_strategy.runtime import device_parts
 from tests.support.lanes import LANE
 
 
 def test_everything_that_the_lane_compiles_on_first_use_is_built(cli):
-    parts = [*runtime.parts(), vm.part()]
+    parts = [*runtime.parts(), _vm.part()]
     if LANE is runtime.Lane.BUILT_IN:
         parts.append(device_parts.process_group())
     status, out, _ = cli("build", "--fusion")

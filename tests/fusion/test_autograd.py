@@ -64,3 +64,12 @@ def test_kernels_that_do_not_pair_are_refused():
         fusion.differentiable(scaled_product, scaled_product_backward, wrt=[0, 1])
     with pytest.raises(TypeError, match="takes two kernels"):
         fusion.differentiable(scaled_product, torch.exp)
+
+
+def test_a_gradient_penalty_is_refused_rather_than_ignored():
+    function = fusion.differentiable(scaled_product, scaled_product_backward)
+    x, weight = torch.randn(5, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+    loss = function(x, 2.5, weight)[0].sum()
+    (gradient,) = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="scaled_product_backward: cannot differentiate twice"):
+        (loss + gradient.square().sum()).backward()

@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from npu_strategy import fusion
-from npu_strategy.fusion import _tiled, vm
+from npu_strategy.fusion import _tiled, _vm
 from tests.fusion.graphs import assert_same, kernel_of
 
 pytestmark = pytest.mark.no_device
@@ -117,6 +118,53 @@ def test_torch_compile_does_not_trace_into_a_kernel():
     assert_same(compiled(X), X * 6)
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, kernel):
+        super().__init__()
+        self.kernel = kernel
+
+    def forward(self, x):
+        return self.kernel(x, x, 2)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "trace",
+    [
+        lambda module: torch.jit.trace(module, X, check_trace=False),
+        lambda module: make_fx(module)(X),
+        lambda module: torch.export.export(module, (X,), strict=False).module(),
+    ],
+    ids=["jit", "make_fx", "export"],
+)
+def test_a_trace_never_misses_a_kernel(trace):
+    with pytest.raises(RuntimeError, match=re.escape("fn.using('torch')")):
+        trace(Wrapped(axpy))
+    assert_same(trace(Wrapped(axpy.using("torch")))(X * 5), X * 15)
+
+
+@both_executors
+def test_float16_is_scaled_by_numbers_that_it_cannot_hold(executor):
+    def scaled(k, x):
+        return k.mul(x, 1e-8), k.div(x, 65536), k.mul(k.scalar(), x)
+
+    x = torch.tensor([6e4, 0.25]).half()
+    assert_same(kernel_of(scaled, x, executor=executor)(x, 1e5), (x * 1e-8, x / 65536, x * 1e5))
+
+
+@both_executors
+def test_a_scalar_that_does_not_fit_leaves_the_outputs_alone(executor):
+    def two_stages(k, x):
+        largest = k.max(x)
+        return largest, k.add(k.sub(x, largest), k.scalar())
+
+    x = torch.ones(2).half()
+    outputs = torch.zeros(()).half(), torch.zeros(2).half()
+    with pytest.raises(ValueError, match="too large for float16"):
+        kernel_of(two_stages, x, executor=executor).run(x, 1e9, *outputs)
+    assert not any(output.any() for output in outputs)
+
+
 def test_a_kernel_says_which_executor_it_uses():
     assert [axpy.executor(device) for device in ("cpu", "meta")] == ["vm", "torch"]
     assert axpy.using("torch").executor("cpu") == "torch"
@@ -177,7 +225,7 @@ def test_threads_share_a_dynamic_kernel_and_a_bounded_pool(threads):
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, range(threads)))
-    assert 1 <= vm.machine().executors_made() <= 16
+    assert 1 <= _vm.machine().executors_made() <= 16
 
 
 def test_python_runs_while_a_kernel_does():
@@ -203,7 +251,7 @@ def test_kernels_can_be_copied_and_sent_to_other_processes(clone):
 
 
 def test_nothing_is_compiled_until_the_vm_is_used(monkeypatch):
-    monkeypatch.delattr(vm, "machine")
+    monkeypatch.delattr(_vm, "machine")
     kernel = kernel_of(softmax, X)
     assert kernel.executor("cpu") == "vm"
     torch.testing.assert_close(kernel.using("torch")(X), X / 3)

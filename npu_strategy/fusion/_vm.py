@@ -11,8 +11,6 @@ import torch
 
 from npu_strategy._build import Part, build
 
-__all__ = ["part"]
-
 # None of these changes a result: there is no -ffast-math.
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
 # Keyed by what torch found. aarch64 needs no flag, since every such CPU has NEON.
