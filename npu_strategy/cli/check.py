@@ -63,7 +63,7 @@ def _report(plan: "Plan") -> dict[str, Any]:
         "settings": config.model_dump(mode="json", exclude_none=True, exclude=unused),
         "overridden_by": {".".join(override.keys): override.origin for override in plan.overrides},
         "devices": devices,
-        "environment": plan.variables,
+        "environment": plan.variables | dict.fromkeys(plan.unset),
         "notes": list(plan.notes),
     }
 
@@ -83,7 +83,8 @@ def _print(report: dict[str, Any]) -> None:
     else:
         rows = [(name, f"{kind} device {device}") for name, device in report["devices"].items()]
     print_table("Devices", rows)
-    print_table("Environment", report["environment"].items())
+    variables = report["environment"].items()
+    print_table("Environment", ((name, value or "(unset)") for name, value in variables))
     print_table("Notes", ([note] for note in report["notes"]), style="yellow")
 
 

@@ -19,7 +19,6 @@ from npu_strategy.config.diagnosis import Origins, validate
 from npu_strategy.config.loading import Source, load, locate, read
 from npu_strategy.config.plan import Override, Plan, make_plan
 from npu_strategy.config.schema import Config
-from npu_strategy.config.values import squash
 from npu_strategy.errors import ConfigError
 
 CONFIG = "NPU_STRATEGY_CONFIG"
@@ -92,20 +91,23 @@ def _prepare(source: Source, arguments: Sequence[Override]) -> tuple[Plan, dict[
     if record and inherited and not arguments:
         plan, record = _inherit(record, environ)
     else:
+        config, origins = _recorded(record) if record and inherited else read(source)
         earlier = []
         if record:
             # A child stays within its parent's devices, unless it replays the parent's script.
             replacing = _activated_here or (not inherited and _digest(name) in record.earlier)
             _undo(record, environ, keep_mask=not replacing)
             earlier = [*record.earlier, _digest(record.name)][-_MAX_EARLIER:]
-        narrowed = inherited and all(squash(a.keys[0]) != "devices" for a in arguments)
-        plan = make_plan(*read(source), environ, arguments, narrowed=narrowed)
+        narrowed = inherited and all(argument.path != ("devices",) for argument in arguments)
+        plan = make_plan(config, origins, environ, arguments, narrowed=narrowed)
         replaced = {variable: environ.get(variable) for variable in plan.variables}
         record = _Record(name, written, _settings(plan.config), plan.variables, replaced, earlier)
 
     text = _compact(asdict(record))
     if len(text) > _MAX_RECORD:
         raise ConfigError("the settings exceed 64 KiB, which is all that children can inherit")
+    for variable in plan.unset:
+        del environ[variable]
     return plan, environ | plan.variables | {CONFIG: name, RECORD: text}, inherited
 
 
@@ -120,14 +122,17 @@ def _exists(name: str) -> bool:
     return not name.startswith("{") and os.access(name, os.F_OK)
 
 
-def _inherit(record: _Record, environ: dict[str, str]) -> tuple[Plan, _Record]:
-    """The parent's settings, under whatever variables this process's launcher changed."""
+def _recorded(record: _Record) -> tuple[Config, Origins]:
     allocator = dict(record.settings.get("allocator", {}))
     if library := allocator.get("library"):
         allocator["library"] = Path(library)  # As text it would be expanded again.
     origins = Origins(RECORD)
-    config = validate(record.settings | {"allocator": allocator}, origins)
-    plan = make_plan(config, origins, record.variables | environ, narrowed=True)
+    return validate(record.settings | {"allocator": allocator}, origins), origins
+
+
+def _inherit(record: _Record, environ: dict[str, str]) -> tuple[Plan, _Record]:
+    """The parent's settings, under whatever variables this process's launcher changed."""
+    plan = make_plan(*_recorded(record), record.variables | environ, narrowed=True)
     replaced = {
         name: record.replaced[name]
         if name in record.variables and environ.get(name) in (None, record.variables[name])

@@ -118,7 +118,8 @@ class Allocator(Section):
     ] = Field(default="caching", description="The allocator.")
     limit: _LimitField | None = Field(
         default=None,
-        description="A cap for each device: 6GiB, 80% or 0.8. An arena reserves this much.",
+        description="A cap for each device: 6GiB (GB is read as GiB), 80% or 0.8. "
+        "An arena reserves this much.",
     )
 
     library: _Library | None = Field(default=None, description="plugin: the shared library.")

@@ -16,7 +16,7 @@ from npu_strategy.errors import ConfigError
 
 _MOST_SHOWN = 10
 
-_SECTIONS: dict[str, type[Section]] = {
+SECTIONS: dict[str, type[Section]] = {
     name: info.annotation
     for name, info in Config.model_fields.items()
     if isinstance(info.annotation, type) and issubclass(info.annotation, Section)
@@ -91,14 +91,14 @@ def _explain(problem: ErrorDetails, origins: Origins) -> str:
 
 def _advise(keys: tuple[str, ...]) -> str:
     *parents, key = keys
-    section = Fault if len(parents) > 1 else _SECTIONS[parents[0]] if parents else Config
+    section = Fault if len(parents) > 1 else SECTIONS[parents[0]] if parents else Config
     if advice := _ADVICE.get(squash(key)):
         return advice
     if ":" in key:
         return "put a space after the colon"
     if homes := list(_homes(key)):
         return f"it belongs {' or '.join(homes)}"
-    if not parents and key.split(".")[0] in _SECTIONS:
+    if not parents and key.split(".")[0] in SECTIONS:
         return "write a section's keys indented under its name, not joined by dots"
     if guess := nearest(key, section.model_fields):
         return f"did you mean '{guess}'?"
@@ -106,7 +106,7 @@ def _advise(keys: tuple[str, ...]) -> str:
 
 
 def _homes(key: str) -> Iterator[str]:
-    sections: dict[str, type[Section]] = {"": Config, **_SECTIONS}
+    sections: dict[str, type[Section]] = {"": Config, **SECTIONS}
     for name, section in sections.items():
         if squash(key) in map(squash, section.model_fields):
             yield f"indented under '{name}'" if name else "at the top level, with no indent"

@@ -216,6 +216,8 @@ def _slip(line: str) -> str | None:
     """The usual reasons why a line is not ``key: value``."""
     if line.lstrip().startswith("```"):
         return "this is a Markdown fence, not YAML; delete the ``` lines"
+    if item := re.fullmatch(r" *-([0-9]{1,9}) *(?:#.*)?", line):
+        return f"write '- {item[1]}', with a space after the dash"
     match = re.match(r"(?i) *(?!npu:)([a-z_]\w{0,60})(?::(?=\S)| *[=\uff1a] *)([^#]{0,60})", line)
     return match and f"write '{match[1]}: {match[2].strip()}', with a plain colon and a space"
 

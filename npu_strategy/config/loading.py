@@ -1,5 +1,6 @@
 """Finds and reads a configuration."""
 
+import functools
 import os
 import stat
 from collections.abc import Mapping
@@ -60,8 +61,7 @@ def _read_file(path: Path, shown: str) -> str:
         if not stat.S_ISREG(mode) and not stat.S_ISFIFO(mode):
             kind = "a directory" if stat.S_ISDIR(mode) else "a device or socket"
             raise ConfigError(f"{shown}: is {kind}; name a YAML file")
-        with path.open("rb") as file:
-            raw = file.read(document.MAX_BYTES + 1)
+        raw = _read_pipe(path) if stat.S_ISFIFO(mode) else _read_bytes(path)
     except FileNotFoundError:
         raise ConfigError(f"{shown}: no such file or preset; {_suggest(path)}") from None
     except OSError as error:
@@ -73,6 +73,15 @@ def _read_file(path: Path, shown: str) -> str:
     if not text.strip("\ufeff \t\r\n"):
         raise ConfigError(f"{shown}: is empty; to take every default, write 'version: 1' in it")
     return text
+
+
+def _read_bytes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(document.MAX_BYTES + 1)
+
+
+# A pipe gives its text only once, and a source is often checked before it is applied.
+_read_pipe = functools.cache(_read_bytes)
 
 
 def _suggest(missing: Path) -> str:

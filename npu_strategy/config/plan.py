@@ -2,16 +2,23 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from npu_strategy.config import devices, variables
 from npu_strategy.config.allocator import TUNING_KEYS
-from npu_strategy.config.diagnosis import Origins, validate
+from npu_strategy.config.diagnosis import SECTIONS, Origins, validate
 from npu_strategy.config.hccl import OUTRANKED, Hccl
 from npu_strategy.config.schema import Config
 from npu_strategy.config.values import squash
 from npu_strategy.config.variables import ALLOC_CONF
 from npu_strategy.errors import ConfigError
+
+# HCCL heeds only one of each pair, so overriding either removes the other.
+_RIVALS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("hccl", squash(one)): ("hccl", squash(other))
+    for pair in OUTRANKED.items()
+    for one, other in (pair, pair[::-1])
+}
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,15 @@ class Override:
     value: object
     origin: str
 
+    @property
+    def path(self) -> tuple[str, ...]:
+        return tuple(map(squash, self.keys))
+
+    def displaces(self, other: "Override") -> bool:
+        if self.value and _RIVALS.get(self.path) == other.path:
+            return True
+        return other.path[: len(self.path)] == self.path
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -31,6 +47,7 @@ class Plan:
         config: The settings, overrides included.
         physical: The physical id of npu:0, npu:1 and so on; None where only a driver could tell.
         variables: What must be in the environment when the device starts.
+        unset: What must not be, because an argument has beaten it.
         overrides: The settings that came from variables and arguments.
         notes: What is allowed, but is unlikely to do what was meant.
     """
@@ -38,6 +55,7 @@ class Plan:
     config: Config
     physical: tuple[int, ...] | None
     variables: dict[str, str]
+    unset: tuple[str, ...]
     overrides: tuple[Override, ...]
     notes: tuple[str, ...]
 
@@ -52,11 +70,12 @@ def make_plan(
 ) -> Plan:
     """``narrowed`` says that the mask in ``environ`` already reflects ``config.devices``."""
     notes: list[str] = []
+    arguments = [_in_full(argument) for argument in arguments]
     # Arguments may change the runtime and the allocator, and so which variables count.
     asked, _ = _overridden(config, origins, arguments)
-    taken = {tuple(map(squash, argument.keys)) for argument in arguments}
     found = (*_from_variables(asked, environ, notes), *_from_alloc_conf(asked, environ, notes))
-    overrides = (*(o for o in found if tuple(map(squash, o.keys)) not in taken), *arguments)
+    beaten = [o for o in found if any(argument.displaces(o) for argument in arguments)]
+    overrides = (*(o for o in found if o not in beaten), *arguments)
     config, origins = _overridden(config, origins, overrides)
 
     encoded = variables.encode(config, environ)
@@ -73,7 +92,21 @@ def make_plan(
         raise ConfigError(origins.blame(error, "devices")) from None
     if mask is not None:
         encoded = {devices.MASK: mask} | encoded
-    return Plan(config, physical, encoded, overrides, (*notes, *_notes(config, physical)))
+    unset = tuple(sorted({o.origin for o in beaten} - encoded.keys()))
+    return Plan(config, physical, encoded, unset, overrides, (*notes, *_notes(config, physical)))
+
+
+def _in_full(argument: Override) -> Override:
+    """``allocator=direct`` sets the kind, and leaves the rest of the section."""
+    if len(argument.path) > 2 and argument.path[:2] == ("sim", "faults"):
+        raise ConfigError(
+            f"{argument.origin}: give the faults whole, as in "
+            "sim.faults='[{function: aclrtMalloc, code: 207001}]'"
+        )
+    section = SECTIONS.get(".".join(argument.path))
+    if section and section.shorthand and isinstance(argument.value, str):
+        return replace(argument, keys=(*argument.keys, section.shorthand))
+    return argument
 
 
 def _notes(config: Config, physical: tuple[int, ...] | None) -> Iterator[str]:
@@ -103,14 +136,12 @@ def _overridden(
                 section[key] = {}
             section = section[key]
         section[_spelling(last, section)] = override.value
-        path = tuple(map(squash, override.keys))
+        path = override.path
         places = {keys: place for keys, place in places.items() if keys[: len(path)] != path}
         places[path] = override.origin
         places.setdefault(path[:1], override.origin)
-        if path[0] == "hccl" and override.value:
-            for pair in OUTRANKED.items():
-                if path[-1] in map(squash, pair):
-                    section.pop(pair[squash(pair[0]) == path[-1]], None)
+        if override.value and path in _RIVALS:
+            section.pop(_spelling(_RIVALS[path][-1], section), None)
     origins = Origins(origins.name, places)
     try:
         return validate(data, origins), origins

@@ -67,7 +67,8 @@ class Sim(Section):
         default=4, description="How many it has."
     )
     memory: Annotated[int, Parsed(values.size, type=["integer", "string"])] = Field(
-        default=8 << 30, description="The capacity of each device, such as 8GiB."
+        default=8 << 30,
+        description="The capacity of each device, such as 8GiB (GB is read as GiB).",
     )
     chip: Annotated[str, Parsed(_chip, type="string", examples=list(CHIPS))] = Field(
         default="Ascend910B2", description="The chip whose rules apply."

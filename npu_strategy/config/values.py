@@ -123,7 +123,7 @@ def size(value: object) -> int:
     """Bytes. Anything under 1 MiB is taken for a forgotten unit."""
     number, unit = quantity(value, "a size such as 8GiB")
     if unit not in _BYTES_IN:
-        raise ValueError(f"unknown unit in {show(value)}; use KiB, MiB, GiB or TiB")
+        raise ValueError(f"unknown unit in {show(value)}; use MiB, GiB or TiB (GB is read as GiB)")
     total = int(number * _BYTES_IN[unit])
     if not MIB <= total <= 1 << 40:
         hint = "" if unit else "; a bare number counts bytes, so add a unit, as in 8GiB"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from npu_strategy.config.allocator import TUNING_KEYS
 from npu_strategy.config.schema import Config
 from npu_strategy.config.sim import Fault
 from npu_strategy.config.values import show
@@ -89,7 +90,9 @@ def encode(config: Config, environ: Mapping[str, str]) -> dict[str, str]:
         for variable in variables_of(config.runtime)
         if (setting := variable.setting(config)) not in (None, ())
     }
-    if tuning := config.allocator.tuning():
-        entries = alloc_conf_entries(environ) | tuning
+    tuning, given = config.allocator.tuning(), alloc_conf_entries(environ)
+    # Keys that only a newer torch_npu knows are passed on.
+    kept = {key: value for key, value in given.items() if key in tuning or key not in TUNING_KEYS}
+    if config.allocator.kind == "caching" and (entries := kept | tuning):
         encoded[ALLOC_CONF] = ",".join(f"{key}:{value}" for key, value in entries.items())
     return encoded

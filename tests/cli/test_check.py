@@ -80,6 +80,19 @@ def test_set_takes_lists_sections_and_nothing(cli):
     assert list(report["devices"].values()) == [0, 2]
 
 
+def test_setting_the_allocators_kind_keeps_its_limit(cli):
+    _, out, _ = cli("check", CONFIGS / "arena.yaml", "--json", "--set", "allocator=direct")
+    assert json.loads(out)["settings"]["allocator"] == {"kind": "direct", "limit": 24 << 30}
+
+
+def test_a_variable_that_an_argument_unsets_is_shown(cli):
+    os.environ["HCCL_IF_IP"] = "192.0.2.1"
+    words = ("check", "{}", "--set", "hccl.interface=eth0")
+    environment = json.loads(cli(*words, "--json")[1])["environment"]
+    assert environment == {"HCCL_SOCKET_IFNAME": "eth0", "HCCL_IF_IP": None}
+    assert "(unset)" in cli(*words)[1]
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -89,6 +102,7 @@ def test_set_takes_lists_sections_and_nothing(cli):
         ([""], "the name of the config is empty"),
         (["sim", "--devices", "2,4"], "--devices: devices: device 4 is absent"),
         (["sim", "--devices", ""], "--devices is empty"),
+        (["sim", "--set", "sim.faults.0.nth=2"], "--set sim.faults.0.nth: give the faults whole"),
         (["sim", "--set", "limit"], "--set limit: expected KEY=VALUE"),
         (["sim", "--set", "sim.memroy=1G"], "--set sim.memroy: sim.memroy: unknown key; did you"),
     ],

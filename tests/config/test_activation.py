@@ -130,6 +130,35 @@ def test_a_variable_displaces_the_setting_that_would_outrank_it():
     assert preview({}).config.hccl.address == "192.0.2.2"
 
 
+@pytest.mark.parametrize(
+    ("variable", "text", "setting", "value", "left"),
+    [
+        ("HCCL_IF_IP", "192.0.2.1", "hccl.interface", "eth0", None),
+        ("HCCL_HOST_SOCKET_PORT_RANGE", "auto", "hccl.base_port", "50000", None),
+        ("HCCL_IF_IP", "192.0.2.1", "hccl.interface", None, "192.0.2.1"),
+        ("HCCL_BUFFSIZE", "33", "hccl.buffer_size", None, None),
+        ("HCCL_BUFFSIZE", "33", "hccl", {"exec_timeout": 5}, None),
+        ("NPU_SIM_FAULTS", "aclInit:1:0:7:0", "sim.faults", None, None),
+        (ALLOC_CONF, "page_size:1g", "allocator.page_size", None, None),
+        (ALLOC_CONF, "page_size:1g,newer:1", "allocator.page_size", None, "newer:1"),
+    ],
+)
+def test_no_variable_is_left_to_undo_an_argument(variable, text, setting, value, left):
+    os.environ[variable] = text
+    config = activate("sim", [Override(tuple(setting.split(".")), value, "--set")])
+    assert os.environ.get(variable) == left
+    with new_process():
+        assert active() == config
+
+
+def test_arguments_in_a_child_add_to_the_parents(write):
+    activate(write("devices: 2"), [Override(("allocator", "limit"), "1GiB", "--set")])
+    Path("job.yaml").unlink()
+    with new_process():
+        child = activate("job.yaml", [Override(("comm",), "copy", "--set")])
+    assert (str(child.allocator.limit), child.comm.transport) == ("1GiB", "copy")
+
+
 def test_bad_variables_are_named():
     os.environ["HCCL_CONNECT_TIMEOUT"] = "5"
     assert "HCCL may refuse it" in preview({}).notes[0]

@@ -113,10 +113,15 @@ def test_a_preset_wins_over_a_file_of_its_name(write):
     assert load("./sim").devices == load(Path("sim")).devices == 2
 
 
-def test_a_pipe_can_be_read():
+def test_a_pipe_can_be_read_more_than_once():
     os.mkfifo("pipe")
     threading.Thread(target=Path("pipe").write_text, args=["devices: 3"]).start()
     assert load("pipe").devices == 3
+    reader, writer = os.pipe()
+    os.write(writer, b"devices: 2")
+    os.close(writer)
+    assert [load(f"/dev/fd/{reader}").devices for _ in range(2)] == [2, 2]
+    os.close(reader)
 
 
 @pytest.mark.parametrize(
@@ -132,6 +137,8 @@ def test_a_pipe_can_be_read():
         ("comm:\n  zzz: 1", "2: comm.zzz: unknown key; the keys here are transport"),
         ("devices: 1\n\nDevices: 2", "3: 'Devices' is already set on line 1"),
         ("allocator:\n\tkind: direct", "2: is indented with a tab"),
+        ("devices:\n  -1", "2: write '- 1'"),
+        ("devices:\n  - 0\n  -1", "3: write '- 1'"),
         ("runtime:sim", "1: write 'runtime: sim'"),
         ("devices: 2\nruntime:sim\nversion: 1", "2: write 'runtime: sim'"),
         ("runtime = sim\ndevices = 2", "1: write 'runtime: sim'"),
