@@ -5,6 +5,7 @@ They import what is slow inside ``execute``, so that ``--help`` answers at once.
 """
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -35,11 +36,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would try to flush again on its way out.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has left, as `head` does.
+        _discard_output()
         return 128 + signal.SIGPIPE
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _discard_output()
+        print(f"npu-strategy: {error.filename or 'output'}: {error.strerror}", file=sys.stderr)
+        return 1
     return status
+
+
+def _discard_output() -> None:
+    """Python would try to flush it again on its way out."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _parser() -> argparse.ArgumentParser:

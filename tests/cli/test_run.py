@@ -75,3 +75,11 @@ def test_a_reader_that_leaves_causes_no_traceback():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=60)
     os.close(writer)
     assert (result.returncode, result.stderr) == (128 + signal.SIGPIPE, b"")
+
+
+def test_a_full_disk_causes_no_traceback():
+    with Path("/dev/full").open("w") as full:
+        command = [*COMMAND, "check", "sim", "--json"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=60)
+    assert result.returncode == 1
+    assert result.stderr == "npu-strategy: output: No space left on device\n"
