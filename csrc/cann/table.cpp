@@ -66,6 +66,7 @@ void load(const Libraries& libraries) {
 #define NPU_HCCL(result, name, parameters) resolve(*state, hccl, #name, state->table.name, false);
   NPU_ACL_REQUIRED_FUNCTIONS(NPU_REQUIRED)
   NPU_ACL_OPTIONAL_FUNCTIONS(NPU_OPTIONAL)
+  NPU_ACL_IPC_FUNCTIONS(NPU_OPTIONAL)
   NPU_HCCL_FUNCTIONS(NPU_HCCL)
   resolve(*state, open_library(libraries.driver), "drvGetDevNum", state->table.drvGetDevNum, false);
 

@@ -7,6 +7,7 @@
 #include "cann/acl.h"
 #include "cann/error.h"
 #include "cann/hccl.h"
+#include "cann/ipc.h"
 
 namespace npu::cann {
 
@@ -15,6 +16,7 @@ struct Table {
 #define NPU_TABLE_ENTRY(result, name, parameters) result(*name) parameters = nullptr;
   NPU_ACL_REQUIRED_FUNCTIONS(NPU_TABLE_ENTRY)
   NPU_ACL_OPTIONAL_FUNCTIONS(NPU_TABLE_ENTRY)
+  NPU_ACL_IPC_FUNCTIONS(NPU_TABLE_ENTRY)
   NPU_HCCL_FUNCTIONS(NPU_TABLE_ENTRY)
   // From the driver. It counts devices without starting the runtime.
   NPU_TABLE_ENTRY(int, drvGetDevNum, (uint32_t*))

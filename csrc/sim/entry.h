@@ -4,6 +4,7 @@
 #include <new>
 #include <type_traits>
 
+#include "cann/ipc.h"
 #include "sim/failure.h"
 #include "sim/faults.h"
 #include "sim/runtime.h"
@@ -16,6 +17,7 @@ namespace npu::sim {
 #define NPU_SIM_DECLARE(result, name, parameters) NPU_SIM_EXPORT result name parameters;
 NPU_ACL_REQUIRED_FUNCTIONS(NPU_SIM_DECLARE)
 NPU_ACL_OPTIONAL_FUNCTIONS(NPU_SIM_DECLARE)
+NPU_ACL_IPC_FUNCTIONS(NPU_SIM_DECLARE)
 NPU_HCCL_FUNCTIONS(NPU_SIM_DECLARE)
 #undef NPU_SIM_DECLARE
 

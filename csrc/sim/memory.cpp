@@ -35,6 +35,12 @@ void fill_with_garbage(const Region& region) {
   std::memset(region.host, kGarbage, size);
 }
 
+// A spare page keeps neighbours apart, so that an overrun never lands in another allocation.
+std::shared_ptr<Mapping> reserve_addresses(size_t size) {
+  return std::make_shared<Mapping>(size + whole_pages(1), PROT_NONE,
+                                   MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
+}
+
 }  // namespace
 
 Mapping::Mapping(size_t size, int protection, int flags, int file, uint64_t offset) : size_(size) {
@@ -48,15 +54,31 @@ Mapping::Mapping(size_t size, int protection, int flags, int file, uint64_t offs
 Mapping::~Mapping() { munmap(begin_, size_); }
 
 Region::~Region() {
-  if (device != nullptr && bytes) {
+  if (device != nullptr && bytes && !imported()) {
     madvise(bytes->begin(), bytes->size(), MADV_REMOVE);
   }
+}
+
+void Region::poison_if_lost() {
+  if (!imported() || still_lent()) {
+    return;
+  }
+  std::call_once(poisoned_, [this] {
+    if (mmap(host, size, PROT_READ | PROT_WRITE,
+             MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) == MAP_FAILED) {
+      fail(kRtDriverError, "mmap: ", last_system_error());
+    }
+    fill_with_garbage(*this);
+  });
 }
 
 std::byte* Span::live() const {
   if (region && region->freed) {
     fail(kRtDriverError, "a queued task uses ", region->device == nullptr ? "pinned" : "device",
          " memory at ", static_cast<void*>(region->address), ", which was freed before it ran");
+  }
+  if (region) {
+    region->poison_if_lost();
   }
   return host;
 }
@@ -91,9 +113,7 @@ void* AddressSpace::allocate_on(Device& device, size_t size) {
     region->device = &device;
     region->size = size;
     region->file_offset = offset + skew;
-    // A spare page keeps neighbours apart, so that an overrun never lands in another allocation.
-    region->reservation = std::make_shared<Mapping>(mapped + whole_pages(1), PROT_NONE,
-                                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
+    region->reservation = reserve_addresses(mapped);
     region->bytes =
         std::make_unique<Mapping>(mapped, PROT_READ | PROT_WRITE, MAP_SHARED, file_, offset);
     region->address = region->reservation->begin() + skew;
@@ -114,15 +134,26 @@ void* AddressSpace::allocate_pinned(size_t size) {
   return add(std::move(region));
 }
 
+void* AddressSpace::add_imported(std::shared_ptr<Region> region) {
+  region->size = region->bytes->size();
+  region->host = region->bytes->begin();
+  region->reservation = reserve_addresses(region->size);
+  region->address = region->reservation->begin();
+  return add(std::move(region));
+}
+
 void* AddressSpace::add(std::shared_ptr<Region> region) {
-  fill_with_garbage(*region);
+  if (!region->imported()) {
+    fill_with_garbage(*region);
+  }
   std::byte* address = region->address;
   const std::unique_lock lock(mutex_);
   regions_.emplace(address, std::move(region));
   return address;
 }
 
-void AddressSpace::release(void* address, bool on_device) {
+void AddressSpace::release(void* address, Kind kind) {
+  const bool on_device = kind != Kind::kPinned;
   std::shared_ptr<Region> region;  // unmapped after the lock is dropped
   const std::unique_lock lock(mutex_);
   const auto found = regions_.find(static_cast<std::byte*>(address));
@@ -130,11 +161,14 @@ void AddressSpace::release(void* address, bool on_device) {
     fail(kRtParamInvalid, address, " is not the start of a live ", on_device ? "device" : "pinned",
          " allocation");
   }
+  if ((found->second->imported() && kind != Kind::kImported) || found->second->exports > 0) {
+    fail(kRtParamInvalid, address, " is shared between processes: call aclrtIpcMemClose");
+  }
   region = std::move(found->second);
   regions_.erase(found);
   region->freed = true;
   if (on_device) {
-    region->device->refund(region->size);
+    region->device->refund(region->imported() ? 0 : region->size);
     quarantine_.push_back(region->reservation);
     if (quarantine_.size() > kQuarantined) {
       quarantine_.pop_front();
@@ -156,6 +190,7 @@ Span AddressSpace::resolve(const void* address, size_t size) const {
         fail(kRtParamInvalid, size, " bytes at ", address, " overrun the allocation of ",
              region.size, " bytes at ", static_cast<void*>(region.address));
       }
+      found->second->poison_if_lost();
       return {found->second, region.host + offset};
     }
   }

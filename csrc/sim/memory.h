@@ -4,8 +4,10 @@
 
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <shared_mutex>
 
 #include "sim/device.h"
@@ -39,11 +41,24 @@ struct Region {
   std::shared_ptr<Mapping> reservation;
   std::unique_ptr<Mapping> bytes;
   std::atomic<bool> freed = false;
+  // How many of its ranges are open to other processes.
+  std::atomic<int> exports = 0;
+  // Set for memory of another process: whether that process still lends it.
+  std::function<bool()> still_lent;
+  // Imported from a device other than `device`.
+  bool remote = false;
+
+  bool imported() const { return static_cast<bool>(still_lent); }
+  // Nothing keeps imported memory alive on hardware, so once the loan has ended it is garbage.
+  void poison_if_lost();
 
   Region() = default;
   ~Region();
   Region(const Region&) = delete;
   Region& operator=(const Region&) = delete;
+
+ private:
+  std::once_flag poisoned_;
 };
 
 // A checked range of device, pinned or pageable memory.
@@ -64,9 +79,12 @@ class AddressSpace {
   // `size` includes any padding. The contents are garbage.
   void* allocate_on(Device& device, size_t size);
   void* allocate_pinned(size_t size);
-  // Both release at once, whatever is still queued.
-  void free_device(void* address) { release(address, true); }
-  void free_pinned(void* address) { release(address, false); }
+  // Gives an address to a region whose `bytes` another process lends.
+  void* add_imported(std::shared_ptr<Region> region);
+  // All three release at once, whatever is still queued.
+  void free_device(void* address) { release(address, Kind::kDevice); }
+  void free_pinned(void* address) { release(address, Kind::kPinned); }
+  void remove_imported(void* address) { release(address, Kind::kImported); }
 
   // Fails if the range was freed, or leaves its allocation. Unknown addresses are pageable memory.
   Span resolve(const void* address, size_t size) const;
@@ -79,8 +97,10 @@ class AddressSpace {
   void leave_parents_file();
 
  private:
+  enum class Kind : uint8_t { kDevice, kPinned, kImported };
+
   void* add(std::shared_ptr<Region> region);
-  void release(void* address, bool on_device);
+  void release(void* address, Kind kind);
 
   int file_;
   mutable std::shared_mutex mutex_;

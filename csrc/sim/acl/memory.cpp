@@ -46,6 +46,10 @@ struct Copy {
     return to.device() == nullptr ? kDeviceToHost : kDeviceToDevice;
   }
 
+  bool remote() const {
+    return (to.region && to.region->remote) || (from.region && from.region->remote);
+  }
+
   void run() const { std::memmove(to.live(), from.live(), count); }
 };
 
@@ -63,6 +67,12 @@ Copy checked_copy(Runtime& runtime, void* to, size_t room, const void* from, siz
     runtime.require_path(*copy.from.device(), *copy.to.device());
   }
   return copy;
+}
+
+[[noreturn]] void refuse_remote() {
+  fail(kRtParamInvalid,
+       "memory imported from another device serves only kernels and asynchronous copies of kind "
+       "ACL_MEMCPY_DEVICE_TO_DEVICE. Clone the tensor first");
 }
 
 Span checked_fill(Runtime& runtime, void* address, size_t room, size_t count) {
@@ -132,9 +142,14 @@ AclStatus aclrtGetMemInfo(MemoryAttribute /*attribute*/, size_t* free, size_t* t
 // Waits for no stream, and takes the direction from the addresses.
 AclStatus aclrtMemcpy(void* to, size_t room, const void* from, size_t count, CopyKind kind) {
   return acl_entry(__func__, [&](Runtime& runtime) {
-    if (count > 0) {
-      checked_copy(runtime, to, room, from, count, kind).run();
+    if (count == 0) {
+      return;
     }
+    const Copy copy = checked_copy(runtime, to, room, from, count, kind);
+    if (copy.remote()) {
+      refuse_remote();
+    }
+    copy.run();
   });
 }
 
@@ -150,6 +165,9 @@ AclStatus aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t count
     if (stated != kInferredCopy && stated != copy.direction()) {
       fail(kRtParamInvalid, "the addresses make this a copy of kind ",
            static_cast<int>(copy.direction()), ", not ", static_cast<int>(kind));
+    }
+    if (copy.remote() && stated != kDeviceToDevice) {
+      refuse_remote();
     }
     if (copy.direction() == kHostToHost) {
       fail(kRtNotSupported, "a stream cannot copy from host to host");

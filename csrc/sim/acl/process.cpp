@@ -97,7 +97,7 @@ NPU_SIM_EXPORT int drvGetDevNum(uint32_t* count) {
   });
 }
 
-NPU_SIM_EXPORT AclStatus aclrtDeviceGetBareTgid(int32_t* pid) {
+AclStatus aclrtDeviceGetBareTgid(int32_t* pid) {
   return acl_entry(__func__, [&](Runtime&) {
     require_pointer(pid, "pid");
     *pid = getpid();

@@ -24,7 +24,7 @@ Location location_of(const Span& span, size_t size) {
           .size = size,
           .file_offset = region.file_offset + inside,
           .allocation_offset = region.file_offset - skew,
-          .allocation_size = region.bytes->size()};
+          .allocation_size = region.imported() ? 0 : region.bytes->size()};
 }
 
 PeerMemory::PeerMemory(const AddressSpace& local, const Seat& seat) : local_(local) {
@@ -40,6 +40,11 @@ View PeerMemory::view(const Location& location) {
   if (!file_) {
     const Span span = local_.resolve_device(location.address, location.size, "a rank's buffer");
     return {span.region, span.host};
+  }
+  if (location.allocation_size == 0) {
+    fail(kHcclBadParameter,
+         "between processes, the simulator's HCCL cannot read memory that a rank has imported. "
+         "Clone the tensor first");
   }
   const auto found = std::ranges::find_if(
       recent_, [&](const auto& entry) { return entry.first == location.allocation_offset; });

@@ -1,0 +1,114 @@
+"""Other processes that run a test's functions on request.
+
+They come from multiprocessing's fork server, which has imported torch but not started the device.
+Arguments and results go through multiprocessing's pickler, so NPU tensors among them are shared.
+"""
+
+import gc
+import multiprocessing
+import time
+import traceback
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+
+import npu_strategy
+
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["pytest", "npu_strategy.data", __name__])
+
+#: In a peer: what it keeps between calls.
+kept = {}
+
+_TIMEOUT = 120
+
+
+class Peer:
+    """`config` is added to the preset `sim`. With `daemon=False` it may start processes."""
+
+    def __init__(self, *arguments, config=None, daemon=True):
+        self._connection, theirs = context.Pipe()
+        self.process = context.Process(target=_serve, args=(theirs, config, arguments))
+        self.process.daemon = daemon
+        self.process.start()
+        theirs.close()
+
+    def __call__(self, function, *arguments):
+        self.begin(function, *arguments)
+        return self.result()
+
+    def begin(self, function, *arguments):
+        self._connection.send((function, arguments))
+
+    def has_answered(self, within):
+        return self._connection.poll(within)
+
+    def result(self):
+        assert self.has_answered(_TIMEOUT), "the peer does not answer"
+        failure, value = self._connection.recv()
+        if failure:
+            raise value from RuntimeError(f"in the peer:\n{failure}")
+        return value
+
+    def exit(self):
+        self._connection.close()
+        self.process.join(_TIMEOUT)
+        assert self.process.exitcode == 0
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+        self._connection.close()
+
+    def close(self):
+        self.kill()
+        self.process.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def resources():
+    """What this process has of all that sharing could leak."""
+    import torch
+
+    gc.collect()
+    npu_strategy.ipc.collect()
+    for device in range(2):
+        torch.npu.synchronize(device)
+    torch.npu.empty_cache()
+    return {
+        "free": [torch.npu.mem_get_info(device)[0] for device in range(2)],
+        "ledgers": Path("/proc/self/maps").read_text().count("npu-strategy-ipc"),
+        "descriptors": len(list(Path("/proc/self/fd").iterdir())),
+    }
+
+
+def _serve(connection, config, arguments):
+    if config:
+        npu_strategy.configure({"runtime": "sim", **config})
+    kept["arguments"] = arguments
+    del arguments
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            return
+        connection.send_bytes(_answer(request))
+
+
+def _answer(request):
+    try:
+        function, arguments = ForkingPickler.loads(request)
+        return ForkingPickler.dumps((None, function(*arguments)))
+    except BaseException as error:
+        return ForkingPickler.dumps((traceback.format_exc(), error))
