@@ -6,7 +6,7 @@ each public name is loaded when it is first used.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from npu_strategy import comm, fusion, memory
+    from npu_strategy import comm, data, fusion, ipc, memory
     from npu_strategy.errors import ConfigError, NPUUnavailableError
     from npu_strategy.events import Event
     from npu_strategy.parallel import DataParallel
@@ -19,7 +19,9 @@ __all__ = [
     "NPUUnavailableError",
     "comm",
     "configure",
+    "data",
     "fusion",
+    "ipc",
     "memory",
 ]
 

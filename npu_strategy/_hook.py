@@ -34,6 +34,8 @@ _AFTER: "dict[str, tuple[str, ...]]" = {
     )
 }
 _AFTER["npu_strategy.runtime.builtin"] = ("_stock_parallel", "install")
+# Steps for a process that has just been given its `torch.npu`.
+_AFTER_ATTACH = [("ipc._patches", "install")]
 
 _AFTER |= {
     f"accelerate.{name}": ("accelerate._patches", "apply", f"accelerate.{name}")
@@ -56,6 +58,12 @@ def install() -> None:
     for name in _AFTER:
         if name in sys.modules:
             _run(_AFTER[name])
+
+
+def attached() -> None:
+    """Let the layers above the runtime act, now that this is an NPU run."""
+    for step in _AFTER_ATTACH:
+        _run(step)
 
 
 def is_configured() -> bool:

@@ -22,6 +22,7 @@ inline std::byte* pointer(uintptr_t number) {
 inline uintptr_t number(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
 void bind_runtime(py::module_& module);
+void bind_ipc(py::module_& module);
 void bind_memory(py::module_& module);
 void bind_comm(py::module_& module);
 void bind_events(py::module_& module);

@@ -139,6 +139,7 @@ def attach(just_imported: str | None = None, *, late: bool = False) -> None:
     from npu_strategy.runtime import allocator
 
     allocator.prepare(config().allocator)
+    _hook.attached()
 
 
 def require() -> None:

@@ -1,0 +1,143 @@
+"""The training side of a loader: a bounded ring of device buffers that other processes fill."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import pickle
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from npu_strategy import _C, runtime
+from npu_strategy.data import _batches
+from npu_strategy.data._delivery import Grant, Parcel, Placed
+from npu_strategy.ipc import _memory
+from npu_strategy.ipc._tensors import view_of
+
+# A loop holds two batches as it takes the next, and Lightning and Accelerate read one ahead.
+_MOST_LENT = 3
+_GROWTH = 1.25
+
+
+@dataclass
+class Sizing:
+    """The bytes that a buffer should have. A loader remembers it from one epoch to the next."""
+
+    size: int = 0
+
+    def make_room_for(self, size: int) -> None:
+        if size > self.size:
+            self.size = max(size, int(self.size * _GROWTH))
+
+
+class _Buffer:
+    def __init__(self, number: int, device: int, size: int) -> None:
+        self.memory = _memory.allocate(device, size)
+        handle = self.memory.publish(stream=None)
+        self.grant = Grant(number, bytes(handle))
+        weakref.finalize(self, _C.ipc.revoke, handle).atexit = False
+
+
+class _Loan:
+    """Every tensor of a batch keeps this, so it ends with the last of them."""
+
+    def __init__(self, ring: Ring, buffer: _Buffer, stream: Any) -> None:
+        self._ring = weakref.ref(ring)
+        self._returning = buffer, stream
+
+    def __del__(self) -> None:
+        if (ring := self._ring()) is not None:
+            ring.returned.append(self._returning)
+
+
+class Ring:
+    """Each buffer is granted to a producer, then lent to the user, then passed by the streams.
+
+    It has at most four buffers more than are ever granted at once.
+    """
+
+    def __init__(self, device: torch.device, sizing: Sizing) -> None:
+        runtime.start()
+        self._device = torch.device("npu", runtime.npu_index(device))
+        self._sizing = sizing
+        self._numbers = itertools.count()
+        self._granted: dict[int, _Buffer] = {}
+        self._lent = 0
+        #: Any thread may add to it, at any time.
+        self.returned: deque[tuple[_Buffer, Any]] = deque()
+        # Oldest first, with the events that must come before a buffer is written again.
+        self._resting: deque[tuple[_Buffer, list[Any]]] = deque()
+
+    def grant(self) -> Grant | None:
+        """None until a batch has shown how large they are. May wait for the trainer's stream."""
+        if self._sizing.size == 0:
+            return None
+        self._take_back()
+        buffer = self._rested()
+        if buffer is None or buffer.memory.size < self._sizing.size:
+            number = next(self._numbers) if buffer is None else buffer.grant.number
+            buffer = _Buffer(number, self._device.index, self._sizing.size)
+        self._granted[buffer.grant.number] = buffer
+        return buffer.grant
+
+    def cancel(self, grant: Grant | None) -> None:
+        """Its producer has not written to the buffer, and will not."""
+        if grant is not None:
+            self._resting.appendleft((self._granted.pop(grant.number), []))
+
+    def receive(self, grant: Grant | None, parcel: Parcel) -> Any:
+        self._sizing.make_room_for(parcel.size)
+        buffer = loan = None
+        if grant is not None and parcel.size > 0 and parcel.overflow is None:
+            self._take_back()
+            buffer = self._granted.pop(grant.number)
+            loan = _Loan(self, buffer, runtime.current_stream(self._device.index))
+            self._lent += 1
+        else:
+            self.cancel(grant)
+        leaves = []
+        for leaf in parcel.leaves:
+            if not isinstance(leaf, Placed):
+                leaves.append(pickle.loads(leaf).to(self._device))
+                continue
+            if buffer is None:
+                tensor = _on_host(leaf, parcel.overflow).to(self._device)
+            else:
+                memory = buffer.memory.part(leaf.offset, leaf.size, loan)
+                tensor = view_of(memory, leaf.dtype, leaf.shape, _strides(leaf.shape))
+                if self._lent > _MOST_LENT:
+                    tensor = tensor.clone()
+            leaves.append(tensor.requires_grad_() if leaf.requires_grad else tensor)
+        return _batches.put_together(parcel.skeleton, leaves)
+
+    def _take_back(self) -> None:
+        while self.returned:
+            buffer, delivered_on = self.returned.popleft()
+            current = runtime.current_stream(self._device.index)
+            streams = [current] if current == delivered_on else [current, delivered_on]
+            self._resting.append((buffer, [stream.record_event() for stream in streams]))
+            self._lent -= 1
+
+    def _rested(self) -> _Buffer | None:
+        if not self._resting:
+            return None
+        buffer, events = self._resting[0]
+        if self._lent + len(self._resting) <= _MOST_LENT and not all(e.query() for e in events):
+            return None
+        for event in events:
+            event.synchronize()
+        self._resting.popleft()
+        return buffer
+
+
+def _on_host(leaf: Placed, overflow: bytearray | None) -> torch.Tensor:
+    flat = torch.frombuffer(overflow, dtype=torch.uint8, count=leaf.size, offset=leaf.offset)
+    return flat.view(leaf.dtype).view(leaf.shape)
+
+
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -1,0 +1,46 @@
+"""What the tests ask their peers to do."""
+
+import torch
+
+from npu_strategy import ipc
+from npu_strategy.ipc import _lifetimes
+from tests.support.peers import kept
+
+
+def keep(name, value):
+    kept[name] = value
+
+
+def drop(*names):
+    for name in names:
+        del kept[name]
+    ipc.collect()
+
+
+def give(name):
+    return kept[name]
+
+
+def values(name):
+    assert kept[name].device.type == "npu"
+    return kept[name].detach().clone().cpu().tolist()
+
+
+def fill(name, value):
+    kept[name].detach().fill_(value)
+    torch.npu.synchronize(kept[name].device)
+
+
+def open_and_keep(name, handle, device=None):
+    kept[name] = handle.open(device)
+    return str(kept[name].device)
+
+
+def make(name, size=4, device="npu:0"):
+    kept[name] = torch.arange(size, dtype=torch.float32, device=device)
+    return kept[name]
+
+
+def messages_out():
+    """Without collecting, so that it also shows what the background thread has done."""
+    return len(_lifetimes._sent)

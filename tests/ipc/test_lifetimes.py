@@ -1,0 +1,177 @@
+"""Memory stays for as long as anybody may use it, and no longer."""
+
+import os
+import pickle
+
+import pytest
+import torch
+
+from npu_strategy import _C, ipc, runtime
+from tests.ipc.support import drop, keep, make, messages_out, open_and_keep, values
+from tests.support import simulator
+from tests.support.peers import Peer, eventually, kept, resources
+from tests.support.process import run_python
+
+SIZE = 2**18
+
+
+def allocated():
+    return torch.npu.memory_stats(0).get("active_bytes.all.current", 0)
+
+
+@pytest.fixture
+def baseline():
+    resources()
+    return allocated()
+
+
+def overwrite_what_is_free():
+    ipc.collect()
+    return [torch.full((SIZE,), -1.0, device="npu:0") for _ in range(8)]
+
+
+def sum_of(name):
+    return kept[name].sum().item()
+
+
+@pytest.mark.parametrize("end", ["drops it", "exits", "is killed"])
+def test_memory_comes_back_by_itself_when_the_last_consumer(peer, baseline, end):
+    handle = ipc.share(torch.ones(SIZE, device="npu:0"))
+    with Peer() as last:
+        peer(open_and_keep, "t", handle)
+        last(open_and_keep, "t", handle)
+        peer(drop, "t")
+        overwrite_what_is_free()
+        assert last(sum_of, "t") == SIZE
+        assert allocated() > baseline
+        {"drops it": lambda: last(keep, "t", None), "exits": last.exit, "is killed": last.kill}[
+            end
+        ]()
+        eventually(lambda: allocated() == baseline)
+    with pytest.raises(ipc.HandleError, match="stale"):
+        peer(open_and_keep, "t", handle)
+
+
+def test_an_unread_message_is_kept_until_it_is_revoked(peer, baseline):
+    first, second, opened = (ipc.share(torch.ones(SIZE, device="npu:0")) for _ in range(3))
+    peer(open_and_keep, "t", opened)
+    first.revoke()
+    torch.npu.ipc_collect()
+    assert messages_out() == 2
+    ipc.revoke_unread()
+    assert messages_out() == 1
+    reusing_the_slots = [ipc.share(torch.zeros(SIZE, device="npu:0")) for _ in range(2)]
+    for stale in (first, second):
+        stale.revoke()
+        with pytest.raises(ipc.HandleError, match="stale"):
+            peer(open_and_keep, "u", stale)
+    assert [handle.open().sum().item() for handle in reusing_the_slots] == [0, 0]
+    assert peer(sum_of, "t") == SIZE
+    peer(drop, "t")
+    ipc.collect()
+    assert allocated() == baseline
+
+
+def read_slowly_on_a_side_stream_and_drop(tensor):
+    side, host = torch.npu.Stream(), torch.zeros(SIZE).pin_memory()
+    side.wait_stream(torch.npu.current_stream())
+    with simulator.slow_copies(0.4), torch.npu.stream(side):
+        kept["host"] = host.copy_(tensor, non_blocking=True)
+        runtime.raw_stream(side)
+
+
+def finish_reading():
+    torch.npu.synchronize()
+    return sum_of("host")
+
+
+def test_a_release_waits_for_every_stream_of_the_consumer(peer):
+    peer(read_slowly_on_a_side_stream_and_drop, torch.ones(SIZE, device="npu:0"))
+    eventually(lambda: messages_out() == 0)
+    overwrite_what_is_free()
+    assert peer(finish_reading) == SIZE
+
+
+def test_resizing_a_sent_tensor_cannot_free_what_the_consumer_has(peer):
+    tensor = torch.ones(SIZE, device="npu:0")
+    peer(keep, "t", tensor)
+    try:
+        tensor.untyped_storage().resize_(0)
+    except RuntimeError as error:
+        assert "not resizable" in str(error)  # noqa: PT017
+    overwrite_what_is_free()
+    assert peer(sum_of, "t") == SIZE
+
+
+def share_a_new_one():
+    return ipc.share(make("unread"))
+
+
+@pytest.mark.parametrize("end", [Peer.exit, Peer.kill])
+def test_a_producers_end_is_seen_and_its_memory_is_gone(end):
+    with Peer() as producer:
+        received, unread = producer(make, "t"), producer(share_a_new_one)
+        assert ipc.is_valid(received)
+        assert received.tolist() == [0, 1, 2, 3]
+        end(producer)
+    assert not ipc.is_valid(received)
+    assert received.isnan().all()
+    with pytest.raises(ipc.HandleError, match="has ended"):
+        unread.open()
+
+
+def test_a_forked_child_releases_nothing_of_its_parents(peer):
+    received = peer(make, "t")
+    peer(drop, "t")
+    if (child := os.fork()) == 0:
+        del received
+        ipc.collect()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    peer(ipc.collect)
+    assert peer(messages_out) == 1
+    assert received.tolist() == [0, 1, 2, 3]
+
+
+def test_thousands_of_sends_leave_nothing_behind(peer):
+    tensor = ipc.empty(4, device="npu:0").fill_(3)
+    peer(keep, "t", tensor)
+    peer(drop, "t")
+    before, events = (resources(), peer(resources)), simulator.census()["events"]
+    slots = set()
+    for _ in range(1500):
+        handle = ipc.share(tensor)
+        slots.add(_C.ipc.Handle(handle._message).slot)
+        peer(open_and_keep, "t", handle)
+    assert len(slots) < 100
+    assert peer(values, "t") == [3] * 4
+    peer(drop, "t")
+    assert (resources(), peer(resources)) == before
+    assert simulator.census()["events"] <= events + 1
+
+
+def open_as_nobody(pickled):
+    runtime.start()
+    handle = pickle.loads(pickled)
+    os.setuid(65534)
+    handle.open()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_cannot_open_a_handle():
+    handle = ipc.share(torch.ones(1, device="npu:0"))
+    with Peer() as other, pytest.raises(ipc.HandleError, match="another user"):
+        other(open_as_nobody, pickle.dumps(handle))
+    handle.revoke()
+
+
+@pytest.mark.full
+def test_a_script_that_ends_without_joining_waits_for_its_child_and_exits_quietly():
+    result = run_python("""
+        import torch, torch.multiprocessing as mp
+        kept = torch.ones(3, device="npu:0")
+        mp.get_context("spawn").Process(target=print, args=(kept * 2,)).start()
+    """)
+    assert "tensor([2., 2., 2.], device='npu:0')" in result.stdout
+    assert "npu_strategy:" not in result.stderr
+    assert "Traceback" not in result.stderr
