@@ -7,7 +7,7 @@ hccl:
   exec_timeout: 1h
   buffer_size: 200MiB        # each communicator takes twice this on each device
   deterministic: no
-accelerate:
+accelerate:                  # applied by npu-strategy launch only
   mixed_precision: bf16
   num_machines: 2
   num_processes: 16

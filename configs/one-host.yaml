@@ -3,5 +3,5 @@
 devices: all
 hccl:
   exec_timeout: 30min        # how long a collective waits for a slow rank
-accelerate:
+accelerate:                  # applied by npu-strategy launch only
   mixed_precision: bf16

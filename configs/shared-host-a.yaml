@@ -5,5 +5,5 @@ devices: 0-3
 hccl:
   host_ports: 61000-61049    # or auto
   device_ports: 62000-62049
-accelerate:
+accelerate:                  # applied by npu-strategy launch only
   main_process_port: 29500

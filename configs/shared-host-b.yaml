@@ -4,5 +4,5 @@ devices: 4-7                 # these become npu:0 to npu:3
 hccl:
   host_ports: 61050-61099
   device_ports: 62050-62099
-accelerate:
+accelerate:                  # applied by npu-strategy launch only
   main_process_port: 29501

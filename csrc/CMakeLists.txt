@@ -4,6 +4,7 @@ project(npu_strategy CXX)
 
 set(NPU_PACKAGE_DIR "${CMAKE_BINARY_DIR}/package" CACHE PATH "Where the libraries are written")
 option(NPU_PYTHON "Build the Python module" ON)
+set(NPU_SANITIZE "" CACHE STRING "Build npu_stress, and everything else, with this -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,6 +20,11 @@ add_compile_options(-Wall -Wextra)
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 find_package(Threads REQUIRED)
 link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
+if(NPU_SANITIZE)
+  # Unoptimised, because the build takes far longer than the run.
+  add_compile_options(-g1 -fsanitize=${NPU_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${NPU_SANITIZE})
+endif()
 
 # The simulator, and beside it an empty library under each of CANN's file names.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${NPU_PACKAGE_DIR}/_lib/sim")
@@ -33,6 +39,13 @@ endforeach()
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${NPU_PACKAGE_DIR}/_lib")
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cann/*.cpp core/*.cpp)
 add_library(npucore SHARED ${core_sources})
+
+if(NPU_SANITIZE)
+  add_executable(npu_stress stress/main.cpp)
+  target_link_libraries(npu_stress PRIVATE npucore npusim)
+  set_target_properties(npu_stress PROPERTIES
+    INSTALL_RPATH "${NPU_PACKAGE_DIR}/_lib;${NPU_PACKAGE_DIR}/_lib/sim")
+endif()
 
 if(NPU_PYTHON)
   set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${NPU_PACKAGE_DIR}")

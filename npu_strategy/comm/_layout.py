@@ -9,8 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from npu_strategy.comm._arguments import npu
-from npu_strategy.comm._tensors import Signature
+from npu_strategy.comm._tensors import Signature, allocate, on
 
 DEFAULT_BUFFER_SIZE = 10 * 2**20
 # What CANN asks of every block.
@@ -92,18 +91,17 @@ class Layout:
 
     def allocate(self, device: int) -> list[Tensor]:
         """One flat tensor for each bucket."""
-        place = npu(device)
-        return [
-            torch.empty(bucket.nbytes // bucket.dtype.itemsize, dtype=bucket.dtype, device=place)
-            for bucket in self.buckets
-        ]
+        kinds = [((b.nbytes // b.dtype.itemsize,), b.dtype) for b in self.buckets]
+        return allocate(device, kinds)
 
     def unpack(self, flats: Sequence[Tensor]) -> list[Tensor]:
         """The tensors, in the order of the signature, sharing the memory of `flats`."""
+        if not flats:
+            return []
         pieces: list[Tensor] = []
         # Below autograd's view tracking each piece gets its own version counter, so that writing to
         # one does not spoil a graph that has saved another.
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        with on(flats[0].get_device()), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
             for bucket, flat in zip(self.buckets, flats, strict=True):
                 for run in bucket.runs:
                     pieces += flat.as_strided(*run).unbind()
@@ -114,4 +112,4 @@ layout_of = functools.lru_cache(maxsize=16)(Layout)
 
 
 def scratch_on(device: int, size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=npu(device))
+    return allocate(device, [((size,), torch.uint8)])[0]

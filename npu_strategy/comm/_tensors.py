@@ -5,6 +5,7 @@ would cost more than the transfer.
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
 
@@ -20,6 +21,15 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 Signature = tuple[tuple[torch.Size, torch.dtype], ...]
 
 
+def on(device: int) -> AbstractContextManager[None]:
+    """Make a device current around operators on its tensors.
+
+    Otherwise torch_npu switches for each operator, and aborts the process if switching back fails.
+    """
+    guard: AbstractContextManager[None] = torch.get_device_module("npu").device(device)
+    return guard
+
+
 def all_dense_on(tensors: Iterable[Any], device: int) -> bool:
     try:
         return set(map(_placement, tensors)) <= {(npu(device), torch.strided, False, False)}
@@ -33,26 +43,35 @@ def signature(tensors: Iterable[Tensor]) -> Signature:
 
 def plain(tensor: Tensor) -> Tensor:
     """The tensor itself if its bytes, in order, are its values; otherwise such a copy."""
-    return runtime.in_plain_format(tensor).resolve_conj().resolve_neg().contiguous()
+    return all_plain([tensor])[0]
 
 
 def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
-    if (
-        all(map(Tensor.is_contiguous, tensors))
-        and not any(map(Tensor.is_conj, tensors))
-        and not any(map(Tensor.is_neg, tensors))
-        and runtime.all_in_plain_format(tensors)
-    ):
-        return list(tensors)
-    return list(map(plain, tensors))
+    """For tensors of one device."""
+    if not tensors:
+        return []
+    with on(tensors[0].get_device()):
+        if (
+            all(map(Tensor.is_contiguous, tensors))
+            and not any(map(Tensor.is_conj, tensors))
+            and not any(map(Tensor.is_neg, tensors))
+            and runtime.all_in_plain_format(tensors)
+        ):
+            return list(tensors)
+        return [runtime.in_plain_format(t).resolve_conj().resolve_neg().contiguous() for t in tensors]
 
 
 def addresses(tensors: Iterable[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
+def allocate(device: int, kinds: Iterable[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
+    with on(device):
+        return [torch.empty(shape, dtype=dtype, device=npu(device)) for shape, dtype in kinds]
+
+
 def empty_on(device: int, like: Tensor) -> Tensor:
-    return torch.empty(like.shape, dtype=like.dtype, device=npu(device))
+    return allocate(device, [(like.shape, like.dtype)])[0]
 
 
 def landing_place(target: Tensor, dtype: torch.dtype) -> Tensor:
@@ -62,11 +81,10 @@ def landing_place(target: Tensor, dtype: torch.dtype) -> Tensor:
     if (
         target.dtype == dtype
         and target.is_contiguous()
-        and not (target.is_conj() or target.is_neg())
-        and runtime.in_plain_format(target) is target
+        and plain(target) is target
     ):
         return target
-    return torch.empty(target.shape, dtype=dtype, device=target.device)
+    return allocate(target.get_device(), [(target.shape, dtype)])[0]
 
 
 def settle(target: Tensor, landed: Tensor) -> None:

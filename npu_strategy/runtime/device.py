@@ -133,7 +133,7 @@ def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def all_in_plain_format(tensors: Sequence[torch.Tensor]) -> bool:
-    """Whether :func:`in_plain_format` would return each of these NPU tensors itself, but quicker."""
+    """Whether :func:`in_plain_format` would return each of these NPU tensors as it is."""
     if not hasattr(sys.modules.get("torch_npu"), "get_npu_format"):
         return True
     # The bare operator costs a third of what torch_npu's wrappers around it do.

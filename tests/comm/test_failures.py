@@ -1,0 +1,140 @@
+"""Each case has a process of its own, since a failure after the launch is for good."""
+
+import itertools
+import os
+import warnings
+
+import pytest
+import torch
+
+from npu_strategy import _C, comm
+from tests.comm.support import ALL, assert_holds, calls_of
+from tests.support import simulator
+from tests.support.lanes import needs_built_in_device
+from tests.support.ranks import launch
+
+INTERNAL_ERROR = 507000
+AT_ONCE = 8
+PAIR = [0, 1]
+
+
+def attempt(call):
+    try:
+        call()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
+def fail_one_call(first, transport):
+    """Fail one call of the process's first broadcast, and then try another broadcast."""
+    values = [torch.arange(5.0), torch.ones(3)]
+    tensors = [tensor.to("npu:0") for tensor in values]
+    for device in PAIR:
+        torch.empty(1, device=f"npu:{device}")
+    rows = []
+
+    def broadcast():
+        with comm.transport(transport):
+            rows[:] = comm.broadcast_coalesced(tensors, PAIR)
+
+    with simulator.fault("*", nth=first + int(os.environ["RANK"]), code=INTERNAL_ERROR) as hits:
+        outcome = {"first": attempt(broadcast), "hit": hits() > 0}
+    with calls_of("HcclBroadcast") as broadcasts:
+        outcome |= {"second": attempt(broadcast), "relaunched": broadcasts() > 0}
+    if outcome["second"] is None:
+        for row, device in zip(rows, PAIR, strict=True):
+            assert_holds(row[0], values[0], device)
+            assert_holds(row[1], values[1], device)
+    else:
+        for device in PAIR:
+            attempt(lambda: torch.npu.synchronize(device))  # noqa: B023  # It must not hang.
+    free = [attempt(lambda: torch.npu.mem_get_info(d)) or torch.npu.mem_get_info(d)[0] for d in PAIR]  # noqa: B023
+    return outcome | {
+        "census": simulator.census(),
+        "free": free,
+        "device": torch.npu.current_device(),
+    }
+
+
+def test_each_call_of_a_broadcast_can_fail(transport):
+    outcomes = []
+    for first in itertools.count(1, AT_ONCE):
+        outcomes += launch(fail_one_call, first, transport, size=AT_ONCE)
+        if not outcomes[-1]["hit"]:
+            break
+    clean = outcomes[-1]
+    assert (clean["first"], clean["second"]) == (None, None)
+
+    errors = [outcome["first"] for outcome in outcomes if outcome["first"]]
+    poisoned = [error for error in errors if "restart the process" in error]
+    for outcome in outcomes:
+        # Unless it was torch_npu's own switch of device that failed.
+        assert outcome["device"] == 0 or "SetDevice(" in outcome["first"]
+        if outcome["first"] in poisoned:
+            assert (outcome["second"], outcome["relaunched"]) == (outcome["first"], False)
+            assert all(outcome["census"][kind] <= n for kind, n in clean["census"].items())
+            assert all(map(int.__ge__, outcome["free"], clean["free"]))
+        else:
+            assert outcome["second"] is None, outcome
+            assert (outcome["census"], outcome["free"]) == (clean["census"], clean["free"])
+    if transport == "hccl":
+        assert any("HcclBroadcast" in error for error in poisoned)
+        assert not any("HcclBroadcast" in error for error in set(errors) - set(poisoned))
+        assert any("Cannot create an HCCL communicator" in error for error in errors)
+    else:
+        assert any("aclrtMemcpyAsync" in error for error in errors)
+        assert not poisoned
+
+
+def fail_a_later_sum():
+    tensors = [torch.ones(4, device=f"npu:{device}") for device in (0, 1)]
+    spared = torch.ones(4, device="npu:2")
+    comm.reduce_add(tensors, 0)
+    with simulator.fault("HcclReduce", code=4), pytest.raises(RuntimeError, match="HcclReduce"):
+        comm.reduce_add(tensors, 0)
+    with comm.transport("copy"), pytest.raises(RuntimeError, match="restart the process"):
+        comm.gather(tensors)
+    assert_holds(comm.broadcast(spared, [2, 3])[1], torch.ones(4), 3)
+
+
+def test_a_failure_poisons_only_the_devices_that_took_part():
+    launch(fail_a_later_sum, hosts=0)
+
+
+def copy_without_peer_access():
+    values = torch.arange(5e6)
+    tensor = values.to("npu:0")
+    with comm.transport("copy"), simulator.fault("aclrtDeviceCanAccessPeer", count=0, code=207000):
+        copy = comm.Plan([tensor], [0, 3]).broadcast([tensor])[1][0]
+    assert_holds(copy, values, 3)
+
+
+def test_devices_without_peer_access_copy_through_the_host():
+    launch(copy_without_peer_access, hosts=0)
+
+
+def use_the_first_generation():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_holds(comm.broadcast(torch.ones(2).npu(), [0, 1, 2])[2], torch.ones(2), 2)
+    assert ["HCCL joins 8 devices" in str(warning.message) for warning in caught] == [True]
+    tensors = [torch.ones(2, dtype=torch.int16).to(f"npu:{device}") for device in (0, 1)]
+    assert_holds(comm.reduce_add(tensors), torch.full((2,), 2, dtype=torch.int16), 0)
+    comm.broadcast(tensors[0], [0, 1])
+    assert _C.communicator_devices() == [[0, 1]]
+
+
+@needs_built_in_device
+def test_hccl_is_used_only_as_the_chip_allows():
+    launch(use_the_first_generation, hosts=0, config={"sim": {"chip": "Ascend910A"}})
+
+
+def broadcast_as_configured():
+    assert_holds(comm.broadcast(torch.ones(2).npu(), ALL)[3], torch.ones(2), 3)
+    return _C.communicator_devices()
+
+
+def test_the_config_can_force_copies():
+    assert launch(broadcast_as_configured, hosts=0, config={"comm": "copy"}) == [[]]

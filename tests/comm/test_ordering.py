@@ -1,0 +1,88 @@
+"""The ordering check passes, and fails when any one thing that it guards is taken out."""
+
+import pytest
+import torch
+
+from npu_strategy import Event, comm, runtime
+from npu_strategy.selftest.ordering import wrong_rounds
+from tests.comm.support import ALL
+from tests.support import simulator
+from tests.support.lanes import needs_torch_npu
+from tests.support.ordering import fresh_values, late_copy, late_upload, read_on
+
+
+def test_a_thousand_rounds_give_no_wrong_value():
+    simulator.jitter(200e-6, seed=1)
+    assert list(wrong_rounds(ALL, rounds=1000, seed=1)) == []
+
+
+_handles = {}
+
+
+def without_the_drain(stream, drain=runtime.raw_stream):
+    key = stream.device_index, stream.stream_id
+    if key not in _handles:
+        _handles[key] = drain(stream)
+    return _handles[key]
+
+
+def draining_only_the_current_device(stream):
+    return stream.npu_stream
+
+
+def on_the_default_stream(stream, handle=runtime.raw_stream):
+    return handle(torch.npu.default_stream(stream.device_index))
+
+
+def not_waiting(*arguments):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement"),
+    [
+        (Event, "wait", not_waiting),
+        (Event, "synchronize", not_waiting),
+        (runtime, "raw_stream", on_the_default_stream),
+        pytest.param(runtime, "raw_stream", without_the_drain, marks=needs_torch_npu),
+        pytest.param(
+            runtime, "raw_stream", draining_only_the_current_device, marks=needs_torch_npu
+        ),
+    ],
+)
+def test_the_rounds_notice_what_is_taken_out(monkeypatch, owner, name, replacement):
+    simulator.jitter(200e-6, seed=1)
+    monkeypatch.setattr(owner, name, replacement)
+    assert "wrong values" in next(wrong_rounds(ALL, rounds=1000, seed=1))
+
+
+def test_scatter_orders_each_piece_with_its_own_stream(transport):
+    tensor, values = late_upload(torch.npu.current_stream(0))
+    streams = [torch.npu.Stream(device) for device in (0, 1, 1)]
+    pieces = comm.scatter(tensor, [0, 1, 1], streams=streams)
+    for piece, stream, expected in zip(pieces, streams, values.chunk(3), strict=True):
+        assert torch.equal(read_on(stream, piece), expected)
+
+
+def test_a_plan_waits_for_the_stream_that_last_read_its_copies(transport):
+    first, second = fresh_values(), fresh_values()
+    sources = [first.to("npu:0"), second.to("npu:0")]
+    plan, seen = comm.Plan(sources[:1], [0, 1]), torch.zeros(1024).pin_memory()
+    late_copy(seen, plan.broadcast(sources[:1])[1][0], torch.npu.current_stream(1))
+    with torch.npu.stream(side := torch.npu.Stream(1)):
+        copy = plan.broadcast(sources[1:])[1][0]
+    assert torch.equal(read_on(side, copy), second)
+    torch.npu.synchronize(1)
+    assert torch.equal(seen, first)
+
+
+def test_a_device_runs_one_collective_at_a_time_across_streams():
+    sides = [torch.npu.Stream(device) for device in (0, 1)]
+    slow, _ = late_upload(torch.npu.current_stream(0), delay=0.2)
+    quick = torch.empty(4, device="npu:0")
+    comm.broadcast(slow, [0, 1])
+    (first := Event()).record(torch.npu.current_stream(0))
+    with torch.npu.stream(sides[0]), torch.npu.stream(sides[1]):
+        comm.broadcast(quick, [0, 1])
+    sides[0].synchronize()
+    first.synchronize(timeout=0.1)
