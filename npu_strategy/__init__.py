@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from npu_strategy.errors import ConfigError, NPUUnavailableError
     from npu_strategy.events import Event
     from npu_strategy.parallel import DataParallel
-    from npu_strategy.runtime import configure
+    from npu_strategy.runtime import configure, describe
 
 __all__ = [
     "ConfigError",
@@ -20,6 +20,7 @@ __all__ = [
     "comm",
     "configure",
     "data",
+    "describe",
     "fusion",
     "ipc",
     "memory",
@@ -31,6 +32,7 @@ _DEFINED_IN = {
     "Event": "events",
     "NPUUnavailableError": "errors",
     "configure": "runtime",
+    "describe": "runtime",
 }
 
 

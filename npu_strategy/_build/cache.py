@@ -44,7 +44,7 @@ def _library_path(part: Part) -> Path:
 
 
 def _make_private(directory: Path) -> None:
-    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+    directory.mkdir(mode=0o755, parents=True, exist_ok=True)
     status = directory.stat()
     # Root's cache is trusted too, so that an image can be built ahead and run as another user.
     if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o022:

@@ -48,7 +48,7 @@ def device_count() -> int:
 
 
 def describe() -> str:
-    """Says what the devices are, and plainly if they are simulated. Starts none."""
+    """What the NPUs are, for a log or a report. It says so if they are simulated."""
     startup.require()
     lane = startup.lane()
     if lane is Lane.ASCEND:

@@ -1,13 +1,17 @@
 """The checks. Each takes the devices, and raises if its part of the contract does not hold."""
 
+import contextlib
 import copy
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
-from npu_strategy import comm, runtime
+from npu_strategy import comm, memory, runtime
+from npu_strategy.events import Event
 from npu_strategy.parallel import DataParallel
+from npu_strategy.selftest.ordering import wrong_rounds
 
 Devices = Sequence[torch.device]
 Check = Callable[[Devices], None]
@@ -99,6 +103,38 @@ def random_state_can_be_restored(devices: Devices) -> None:
 
 
 @check
+def events_order_and_time_work(devices: Devices) -> None:
+    npu, device = torch.get_device_module("npu"), devices[-1]
+    values = torch.randn(1 << 22).pin_memory()
+    with npu.device(device):
+        side, landed = npu.Stream(), torch.zeros_like(values, device=device)
+        side.wait_stream(npu.current_stream())
+        start, end = Event(enable_timing=True), Event(enable_timing=True)
+        with npu.stream(side):
+            start.record()
+            landed.copy_(values, non_blocking=True)
+            end.record()
+        end.wait()
+        _expect(landed, values, device)
+    _require(start.elapsed_time(end, timeout=60) > 0, "a copy of 16 MiB took no time")
+
+
+@check
+def memory_is_counted_and_running_out_is_recoverable(devices: Devices) -> None:
+    device, size = devices[-1], 1 << 24
+    gc.collect()
+    before = memory.stats(device)["allocated_bytes.all.current"]
+    block = torch.empty(size, dtype=torch.uint8, device=device)
+    grown = memory.stats(device)["allocated_bytes.all.current"] - before
+    _require(grown >= size, f"{size} bytes were counted as {grown}")
+    capacity = torch.get_device_module("npu").get_device_properties(device).total_memory
+    with contextlib.suppress(torch.OutOfMemoryError):
+        torch.empty(2 * capacity, dtype=torch.uint8, device=device)
+        raise AssertionError("twice the device's memory could be allocated")
+    _expect(block.fill_(3)[:4], torch.full((4,), 3, dtype=torch.uint8), device)
+
+
+@check
 def collectives_match_the_cpu(devices: Devices) -> None:
     indices = [device.index for device in _several(devices)]
     for transport in ("copy", "auto"):
@@ -123,6 +159,12 @@ def hccl_carries_a_broadcast(devices: Devices) -> None:
         copies = comm.broadcast(values.to(devices[-1]), [each.index for each in _several(devices)])
     for device, received in zip(devices, copies, strict=True):
         _expect(received, values, device)
+
+
+@check
+def collectives_keep_the_order_of_streams(devices: Devices) -> None:
+    wrong = next(wrong_rounds([each.index for each in _several(devices)], rounds=300), "")
+    _require(not wrong, wrong)
 
 
 @check

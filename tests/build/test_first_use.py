@@ -78,7 +78,7 @@ def test_a_part_is_built_once_and_again_when_its_inputs_change(part, source, cac
     assert not is_built(Part(part.name, part.title, part.sources, abi=("another torch",)))
     source.write_text(ANSWER % 43)
     assert (ctypes.CDLL(str(build(part))).answer(), first.exists()) == (43, True)
-    assert cache.stat().st_mode & 0o777 == 0o700
+    assert cache.stat().st_mode & 0o022 == 0
 
 
 def test_four_processes_share_one_build(source, gate, cache):

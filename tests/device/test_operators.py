@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.lanes import needs_built_in_device
+
 NPU = torch.device("npu:1")
 
 
@@ -82,6 +84,21 @@ def test_an_encoder_evaluates_a_padded_batch():
         return encoder.to(batch.device)(batch, src_key_padding_mask=padding)[~padding]
 
     assert_matches_cpu(unpadded, torch.randn(2, 3, 8), padding)
+
+
+def test_an_attention_bias_is_learned():
+    def gradient(values, bias):
+        bias.requires_grad_()
+        nn.functional.scaled_dot_product_attention(values, values, values, bias).sum().backward()
+        return bias.grad
+
+    assert_matches_cpu(gradient, torch.randn(2, 2, 3, 8), torch.randn(2, 2, 3, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float32])
+def test_histc_counts_integers_too(dtype):
+    counts = torch.tensor([0, 3, 3, 1], dtype=dtype, device=NPU).histc(4, 0, 3)
+    assert (counts.tolist(), counts.dtype, counts.device) == ([1, 1, 0, 2], dtype, NPU)
 
 
 def test_a_sparse_embedding_trains():
@@ -181,6 +198,29 @@ def test_autocast_lowers_matmul_and_keeps_losses_in_float32(dtype):
         product = values @ values
         loss = nn.functional.mse_loss(product, product)
     assert (product.dtype, product.device, loss.dtype) == (dtype, NPU, torch.float32)
+
+
+def test_autocast_leaves_alone_what_torch_npu_does():
+    values = torch.ones(1, 2, 4, 4, dtype=torch.bfloat16, device=NPU)
+    with torch.autocast("npu", torch.bfloat16):
+        results = nn.functional.rms_norm(values, [4]), nn.functional.interpolate(values, 8)
+    assert {(each.dtype, each.device) for each in results} == {(torch.bfloat16, NPU)}
+
+
+def test_the_usual_first_lines_of_an_ascend_script_run():
+    assert (torch.npu.conv.allow_hf32, torch.npu.matmul.allow_hf32) == (True, False)
+    torch.npu.config.allow_internal_format = False
+    torch.npu.set_option({"ACL_PRECISION_MODE": "must_keep_origin_dtype"})
+    torch.npu.set_compile_mode(jit_compile=False)
+    assert torch.npu.is_jit_compile_false()
+    with pytest.raises(TypeError, match="dict"):
+        torch.npu.set_option("jitCompile")
+
+
+@needs_built_in_device
+def test_the_stand_in_says_where_to_get_the_rest_of_torch_npu():
+    with pytest.raises(ImportError, match=r"torch_npu\.contrib .* Install torch-npu"):
+        from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
 
 def test_cpu_autocast_leaves_the_device_alone():

@@ -130,6 +130,16 @@ def test_events_order_and_time():
         end.record(torch.npu.current_stream(0))
 
 
+def test_an_npu_event_is_a_torch_event_and_holds_up_a_stream():
+    values, side = torch.zeros(1024, device=NPU), torch.npu.Stream(NPU)
+    with torch.npu.stream(side):
+        copy_late(values, pinned(3))
+    event = side.record_event()
+    assert isinstance(event, torch.Event)
+    event.wait(torch.npu.current_stream(NPU))
+    assert values[0].item() == 3
+
+
 @pytest.mark.parametrize("non_blocking", [True, False])
 @pytest.mark.parametrize("target", ["cpu", "npu:1", "npu:2"])
 @pytest.mark.parametrize("source", ["cpu", "npu:1"])

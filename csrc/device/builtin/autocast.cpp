@@ -1,6 +1,8 @@
 // Autocast with CUDA's policy for each operator, from which torch_npu's lists are derived.
 #include <ATen/autocast_mode.h>
 
+#include <string_view>
+
 #include "device/builtin/operators.h"
 #include "device/kernel/kernel.h"
 
@@ -14,6 +16,12 @@ void refuse_under_autocast(const c10::OperatorHandle& /*op*/, torch::jit::Stack*
       "binary_cross_entropy_with_logits or BCEWithLogitsLoss, or leave the autocast region.");
 }
 
+// Those on CUDA's lists that torch_npu's lack.
+bool is_left_alone(std::string_view name) {
+  return name.find("upsample_") != std::string_view::npos || name == "rms_norm" || name == "vdot" ||
+         name == "linalg_vecdot";
+}
+
 }  // namespace
 
 void register_autocast() {
@@ -22,10 +30,14 @@ void register_autocast() {
       .fallback(torch::CppFunction::makeFallthrough());
   // torch's macros register on a library named `m`.
   torch::Library& m = new_library("aten", c10::DispatchKey::AutocastPrivateUse1);
-#define NPU_LOWER(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, lower_precision_fp)
-#define NPU_FP32(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32)
-#define NPU_FP32_RESULT(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, fp32_set_opt_dtype)
-#define NPU_WIDEST(...) KERNEL_PRIVATEUSEONE(__VA_ARGS__, promote)
+#define NPU_CAST(POLICY, ...)                 \
+  if (!is_left_alone(#__VA_ARGS__)) {         \
+    KERNEL_PRIVATEUSEONE(__VA_ARGS__, POLICY) \
+  }
+#define NPU_LOWER(...) NPU_CAST(lower_precision_fp, __VA_ARGS__)
+#define NPU_FP32(...) NPU_CAST(fp32, __VA_ARGS__)
+#define NPU_FP32_RESULT(...) NPU_CAST(fp32_set_opt_dtype, __VA_ARGS__)
+#define NPU_WIDEST(...) NPU_CAST(promote, __VA_ARGS__)
   AT_FORALL_LOWER_PRECISION_FP(NPU_LOWER)
   AT_FORALL_FP32(NPU_FP32)
   AT_FORALL_FP32_SET_OPT_DTYPE(NPU_FP32_RESULT)

@@ -1,7 +1,11 @@
 // What both lanes register, and the function that Python calls to have it done.
+#include <ATen/SDPBackend.h>
 #include <ATen/native/DispatchStub.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/_fused_sdp_choice.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/histc.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "device/kernel/host_memory.h"
@@ -64,6 +68,28 @@ void register_sparse_coo() {
   }
 }
 
+// The CPU's choice, so that results are the CPU's. Its fused kernel gives a mask no gradient, which
+// the CPU's own check would know, but the aliases that it sees here require none.
+int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const std::optional<at::Tensor>& mask, double dropout, bool causal,
+                         std::optional<double> scale, bool grouped) {
+  if (mask && mask->defined() && mask->requires_grad()) {
+    return static_cast<int64_t>(at::SDPBackend::math);
+  }
+  return at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped);
+}
+
+// Accelerators count integers too, which mixtures of experts rely on. The CPU does not.
+at::Tensor histc(const at::Tensor& self, int64_t bins, const at::Scalar& min,
+                 const at::Scalar& max) {
+  const auto cast = [](const at::Tensor& tensor, c10::ScalarType dtype) {
+    return tensor.scalar_type() == dtype ? tensor : at::empty_like(tensor, dtype).copy_(tensor);
+  };
+  const at::Tensor values = self.is_floating_point() ? self : cast(self, c10::kDouble);
+  at::Tensor counts = at::empty({bins}, values.options());
+  return cast(at::histc_out(counts, values, bins, min, max), self.scalar_type());
+}
+
 // Some of these replace torch_npu's kernels, on purpose.
 class IgnoreWarnings final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -79,8 +105,8 @@ void register_everything() {
   torch::Library& aten = new_library("aten", c10::DispatchKey::PrivateUse1);
   aten.impl("copy_", TORCH_FN(copy_into));
   aten.impl("native_dropout", torch::CppFunction::makeFromBoxedFunction<run_without_aliasing<>>());
-  // Attention then takes the CPU's fused path, and gives the CPU's results.
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&at::_fused_sdp_choice);
+  aten.impl("histc", TORCH_FN(histc));
+  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
   auto* own = new torch::Library(torch::Library::FRAGMENT, "npu_strategy", {}, __FILE__, __LINE__);
   own->def("host_addresses(Tensor[] tensors) -> int[]",

@@ -50,7 +50,7 @@ void replace_tensors(c10::IValue& value, const Convert& convert) {
     for (const c10::IValue& element : value.toListRef()) {
       converted.push_back(element.isTensor() ? convert(element.toTensor()) : element);
     }
-    value = std::move(converted);
+    value = converted;
   }
 }
 

@@ -21,6 +21,7 @@ from npu_strategy.runtime.builtin.devices import (
 from npu_strategy.runtime.builtin.lazy import call_at_start as _lazy_call
 from npu_strategy.runtime.builtin.lazy import init, is_initialized
 from npu_strategy.runtime.builtin.memory import *
+from npu_strategy.runtime.builtin.options import *
 from npu_strategy.runtime.builtin.random import *
 from npu_strategy.runtime.builtin.streams import (
     Event,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -42,42 +42,44 @@ class Stream(torch.Stream):
         return f"<torch.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
 
 
-class Event:
+class Event(torch.Event):
     """A point in a stream's work. It belongs to the device that first records it."""
 
-    # Not a subclass, because torch.Event's methods refuse those as arguments.
-    def __init__(
-        self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> None:
+    # torch.Event times only against its exact class, so a plain one is recorded beside this one.
+    _timer: torch.Event | None
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Event:
         if interprocess:
             raise NotImplementedError("For interprocess events, use npu_strategy.Event.")
-        self._event = torch.Event("npu", enable_timing=enable_timing, blocking=blocking)
+        event = cast(Event, super().__new__(cls, "npu", blocking=blocking))
+        event._timer = torch.Event("npu", enable_timing=True) if enable_timing else None
+        return event
 
     @property
-    def device(self) -> torch.device | None:
-        return self._event.device if self._event.event_id else None
+    def device(self) -> torch.device | None:  # type: ignore[override]
+        return super().device if self.event_id else None
 
     def record(self, stream: torch.Stream | None = None) -> None:
-        self._event.record(_checked(stream))
+        if self._timer is not None:
+            self._timer.record(_checked(stream))
+        super().record(_checked(stream))
 
     def wait(self, stream: torch.Stream | None = None) -> None:
-        self._event.wait(_checked(stream))
+        super().wait(_checked(stream))
 
-    def query(self) -> bool:
-        return self._event.query()
-
-    def synchronize(self) -> None:
-        self._event.synchronize()
-
-    def elapsed_time(self, end_event: Event) -> float:
+    def elapsed_time(self, end_event: torch.Event) -> float:
         """Milliseconds. Unlike CUDA's, it waits for both events."""
         if not isinstance(end_event, Event):
             raise TypeError(f"Expected a torch.npu.Event, not {type(end_event).__name__}.")
+        if self._timer is None or end_event._timer is None:
+            raise RuntimeError("Both events must be created with enable_timing=True.")
         if self.device is None or end_event.device is None:
             raise RuntimeError("Both events must be recorded before calculating elapsed time.")
         self.synchronize()
         end_event.synchronize()
-        return self._event.elapsed_time(end_event._event)
+        return self._timer.elapsed_time(end_event._timer)
 
 
 class StreamContext:
