@@ -6,7 +6,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ import torch
 from npu_strategy import Event
 from npu_strategy.events import ExternalEvent, interprocess_supported
 from tests.support import simulator
-from tests.support.ordering import hidden, late_upload, open_devices, read_on
+from tests.support.ordering import held_stream, hidden, late_upload, open_devices, read_on
 from tests.support.process import environment, run_python
 
 PATIENCE = 30
@@ -23,18 +22,6 @@ PATIENCE = 30
 @pytest.fixture(autouse=True, scope="module")
 def _devices():
     open_devices()
-
-
-@contextmanager
-def held_stream(device=0):
-    """A stream whose work does not run until the block ends."""
-    stream, gate = torch.npu.Stream(device), ExternalEvent()
-    gate.wait(stream)
-    try:
-        yield stream
-    finally:
-        gate.record(torch.npu.default_stream(device))
-        stream.synchronize()
 
 
 def recorded(stream=None, **flags):
@@ -105,10 +92,9 @@ def test_wait_orders_a_consumer_after_the_record(consumer_device):
 
 
 def test_the_consumer_is_too_early_without_the_wait():
-    producer = torch.npu.Stream(1)
-    tensor, expected = late_upload(producer, delay=0.5)
-    assert not torch.equal(read_on(torch.npu.Stream(1), tensor), expected)
-    producer.synchronize()
+    with held_stream(1) as producer:
+        tensor, expected = late_upload(producer, delay=0)
+        assert not torch.equal(read_on(torch.npu.Stream(1), tensor), expected)
 
 
 @pytest.mark.usefixtures("_any_cann")
@@ -211,15 +197,15 @@ def test_an_external_event_serves_one_wait_between_resets():
         consumer.synchronize()
 
 
-@pytest.mark.parametrize("flag", ["blocking", "enable_timing", "interprocess", "external"])
-def test_a_dropped_event_leaves_nothing(flag):
+def test_a_dropped_event_leaves_nothing():
     torch.npu.current_stream().synchronize()
     gc.collect()
     before = simulator.census()
-    event = recorded(**{flag: True})
-    assert simulator.census()["events"] == before["events"] + 1
-    del event
-    assert simulator.census() == before
+    for flag in ("blocking", "enable_timing", "interprocess", "external"):
+        event = recorded(**{flag: True})
+        assert simulator.census()["events"] == before["events"] + 1
+        del event
+        assert simulator.census() == before
 
 
 def test_an_interprocess_event_holds_up_another_device_without_the_host():

@@ -69,7 +69,7 @@ def set_limit(limit: int | float | str, device: Device = None) -> None:
     if parsed is None:
         raise TypeError("The limit cannot be None. To lift it, pass '100%'.")
     npu, index = started_npu(), runtime.npu_index(device)
-    runtime.current_stream(index)
+    runtime.current_stream(index)  # opens the device in full
     with npu.device(index):
         _, capacity = npu.mem_get_info(index)
         npu.set_per_process_memory_fraction(parsed.bytes(capacity) / capacity, index)
@@ -77,13 +77,14 @@ def set_limit(limit: int | float | str, device: Device = None) -> None:
 
 def record_stream(tensor: torch.Tensor, stream: Any) -> None:
     """Keep the tensor's memory, once it is freed, until the stream's work up to then has run."""
-    _check(tensor, stream)
-    tensor.record_stream(stream)
+    _check_tensor(tensor)
+    tensor.record_stream(runtime.checked_stream(stream))
 
 
 def erase_stream(tensor: torch.Tensor, stream: Any) -> None:
     """Withdraw a `record_stream`, once the tensor's own stream has waited for that one."""
-    _check(tensor, stream)
+    _check_tensor(tensor)
+    stream = runtime.checked_stream(stream)
     if allocator.core_in_charge():
         address = tensor.untyped_storage().data_ptr()
         _C.erase_stream(
@@ -95,10 +96,9 @@ def erase_stream(tensor: torch.Tensor, stream: Any) -> None:
         torch_npu.erase_stream(tensor, stream)
 
 
-def _check(tensor: object, stream: object) -> None:
+def _check_tensor(tensor: object) -> None:
     started_npu()
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"Expected a tensor, not {type(tensor).__name__}.")
     if tensor.device.type != "npu":
         raise ValueError(f"Expected a tensor on an NPU, not on {tensor.device}.")
-    runtime.checked_stream(stream)

@@ -37,7 +37,7 @@ class Pool:
         if (library, alloc, free) != (None, None, None):
             section = checked_section(kind="plugin", library=library, alloc=alloc, free=free)
             allocator.plugin_of(section)  # for its errors
-            # There the allocator learns of a pool's plug-in by a way that is closed to ours.
+            # torch-npu 2.7.1 tells only its own allocator about a pool's plug-in.
             if allocator.core_in_charge() and hasattr(npu.memory, "MemPoolContext"):
                 raise NotImplementedError(
                     "With this torch_npu, a pool can have a plug-in only under allocator kind "
@@ -45,6 +45,7 @@ class Pool:
                 )
             plugin = npu.memory.NPUPluggableAllocator(str(section.library), alloc, free)
             self._source = plugin.allocator()
+        runtime.current_stream(self.device)  # opens the device in full
         with npu.device(self.device):
             self._pool = npu.memory.MemPool(self._source)
 

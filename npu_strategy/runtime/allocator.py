@@ -11,6 +11,7 @@ import torch
 from npu_strategy import _C
 from npu_strategy.config import Config
 from npu_strategy.config.allocator import Allocator
+from npu_strategy.config.variables import ALLOC_CONF, alloc_conf_entries
 from npu_strategy.errors import ConfigError
 from npu_strategy.runtime import device_parts
 
@@ -45,6 +46,8 @@ class Plugin:
 class _State:
     # Given in code, and so put before the configuration.
     chosen: tuple[Allocator, Plugin | None] | None = None
+    # What ALLOC_CONF held before the chosen tuning keys were added to it.
+    own_alloc_conf: str | None = None
     core_in_charge: bool = False
 
 
@@ -83,7 +86,28 @@ def choose(section: Allocator, plugin: Plugin | None = None) -> None:
             "Choose it before the first use, or in the configuration's allocator section."
         )
     prepare(section)
+    _offer_tuning(section.tuning() if has_torch_npu() else {})
     _state.chosen = section, plugin or plugin_of(section)
+
+
+def _offer_tuning(tuning: dict[str, str]) -> None:
+    """Put the keys where torch_npu looks when it starts, in place of any offered earlier.
+
+    Its ``_set_allocator_settings`` is missing from 2.7.1, and later takes only a few keys.
+    """
+    if tuning and "PYTORCH_ALLOC_CONF" in os.environ:
+        raise ConfigError(
+            f"The allocator's settings become {ALLOC_CONF}, and torch_npu exits if "
+            "PYTORCH_ALLOC_CONF is set too. Unset it, and pass its entries as settings."
+        )
+    if _state.own_alloc_conf:
+        os.environ[ALLOC_CONF] = _state.own_alloc_conf
+    elif _state.own_alloc_conf is not None:
+        os.environ.pop(ALLOC_CONF, None)
+    _state.own_alloc_conf = os.environ.get(ALLOC_CONF, "") if tuning else None
+    if tuning:
+        entries = alloc_conf_entries(os.environ) | tuning
+        os.environ[ALLOC_CONF] = ",".join(map(":".join, entries.items()))
 
 
 def has_torch_npu() -> bool:
@@ -98,7 +122,8 @@ def core_in_charge() -> bool:
 def apply(config: Config) -> None:
     section, plugin = _state.chosen or (config.allocator, plugin_of(config.allocator))
     if has_torch_npu() and section.kind == "caching":
-        _tune_torch_npus(section)
+        _offer_tuning({})  # It has read them, and child processes must not.
+        _limit_torch_npus(section)
         return
     if has_torch_npu() and _npu().get_allocator_backend() != "native":
         raise ConfigError(
@@ -118,13 +143,10 @@ def apply(config: Config) -> None:
     _state.core_in_charge = True
 
 
-def _tune_torch_npus(section: Allocator) -> None:
-    npu = _npu()
-    # A configuration's keys have reached it through the environment.
-    if _state.chosen and (tuning := section.tuning()):
-        npu.memory._set_allocator_settings(",".join(map(":".join, tuning.items())))
+def _limit_torch_npus(section: Allocator) -> None:
     if section.limit is None:
         return
+    npu = _npu()
     # It can be asked only about a device that has been made current, and it does not switch back.
     current = npu.current_device()
     try:

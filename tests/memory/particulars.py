@@ -1,6 +1,7 @@
 """Plug-ins and arenas in particular. Only test_kinds.py runs this file, under those kinds."""
 
 import ctypes
+import sys
 
 import pytest
 import torch
@@ -105,3 +106,14 @@ def test_what_only_torch_npus_allocator_can_do_is_refused_by_name():
         block(100).untyped_storage()._share_npu_()
     with pytest.raises(NotImplementedError, match="use_on_oom"):
         torch.npu.MemPool(use_on_oom=True)
+    with pytest.raises(NotImplementedError, match="pool checkpoint"):
+        sys.modules["torch_npu"]._C._npu_getCheckpointState(1, (0, 1))
+
+
+@under("direct")
+def test_a_pools_plugin_is_refused_where_an_older_torch_npu_would_drop_it(
+    monkeypatch, plugin_library
+):
+    monkeypatch.setattr(torch.npu.memory, "MemPoolContext", object, raising=False)
+    with pytest.raises(NotImplementedError, match="only under allocator kind 'caching'"):
+        memory.Pool(library=plugin_library, alloc="plugin_alloc", free="plugin_free")

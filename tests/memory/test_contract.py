@@ -13,7 +13,7 @@ from torch.cuda import _memory_viz
 from npu_strategy import ConfigError, comm, memory, runtime
 from tests.memory.support import KIND, MIB, block, current, settle
 from tests.support import simulator
-from tests.support.ordering import fresh_values, late_copy, read_on
+from tests.support.ordering import fresh_values, held_stream, late_copy, read_on
 
 
 @pytest.fixture(autouse=True)
@@ -112,22 +112,26 @@ def test_the_retry_waits_for_what_another_stream_has_freed():
     assert not tensor.any()
 
 
-def overwritten_while_queued(read_stream, protect):
-    """Whether a slow read of a freed tensor sees what its memory is used for next."""
+def overwritten_while_queued(protect):
+    """Whether another stream's read of a freed tensor sees what its memory is used for next."""
     values, other, seen = fresh_values(), fresh_values(), torch.zeros(1024).pin_memory()
     tensor = values.to("npu:1")
-    late_copy(seen, tensor, read_stream, delay=0.2)
-    protect(tensor)
-    del tensor
-    successors = [torch.empty(1024, device="npu:1") for _ in range(8)]
-    for successor in successors:
-        successor.copy_(other, non_blocking=True)
-    torch.npu.synchronize(1)
+    with held_stream(1) as held:
+        late_copy(seen, tensor, held, delay=0)
+        protect(tensor, held)
+        del tensor
+        successors = [other.to("npu:1") for _ in range(8)]
+    del successors
     return not torch.equal(seen, values)
 
 
 def test_a_free_waits_for_the_work_on_its_own_stream():
-    assert not overwritten_while_queued(torch.npu.current_stream(1), lambda tensor: None)
+    values, other, seen = fresh_values(), fresh_values(), torch.zeros(1024).pin_memory()
+    with held_stream(1) as held, torch.npu.stream(held):
+        seen.copy_(values.to("npu:1", non_blocking=True), non_blocking=True)
+        successors = [other.to("npu:1", non_blocking=True) for _ in range(8)]
+    assert torch.equal(seen, values)
+    assert torch.equal(successors[0].cpu(), other)
 
 
 def test_a_free_waits_for_work_that_has_not_reached_its_stream():
@@ -140,26 +144,24 @@ def test_a_free_waits_for_work_that_has_not_reached_its_stream():
 
 
 def test_record_stream_protects_a_block():
-    stream = torch.npu.Stream(1)
-    assert not overwritten_while_queued(stream, lambda tensor: memory.record_stream(tensor, stream))
+    assert not overwritten_while_queued(memory.record_stream)
 
 
 @pytest.mark.skipif(KIND in ("direct", "plugin"), reason="the use after free would stop the device")
 def test_without_record_stream_the_block_is_overwritten():
-    assert overwritten_while_queued(torch.npu.Stream(1), lambda tensor: None)
+    assert overwritten_while_queued(lambda tensor, stream: None)
 
 
 @pytest.mark.parametrize("erased", [False, True])
 def test_erase_stream_lets_a_block_go_early(erased):
-    stream, busy, before = torch.npu.Stream(1), torch.empty(1024, device="npu:1"), current("active")
-    tensor = block(100)
-    memory.record_stream(tensor, stream)
-    late_copy(busy, fresh_values(), stream, delay=0.3)
-    if erased:
-        memory.erase_stream(tensor, stream)
-    del tensor
-    assert current("active") == before + (not erased)
-    stream.synchronize()
+    before, tensor = current("active"), block(100)
+    with held_stream(1) as held:
+        generic = torch.Stream(held.stream_id, held.device_index, held.device_type)
+        memory.record_stream(tensor, generic)
+        if erased:
+            memory.erase_stream(tensor, generic)
+        del tensor
+        assert current("active") == before + (not erased)
 
 
 def test_a_foreign_pointer_is_refused():

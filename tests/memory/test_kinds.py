@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from npu_strategy import ConfigError, memory
-from tests.memory.support import ARENA_SIZE, VARIABLE, block
+from tests.memory.support import ARENA_SIZE, MIB, VARIABLE, block
 from tests.support.lanes import needs_built_in_device, needs_torch_npu
 from tests.support.process import ROOT, last_json, run, run_python
 
@@ -66,10 +66,22 @@ CHOICES = """
         torch.empty(1, device="npu")
 
     def caching_limit():
-        memory.use_allocator("caching", limit="64MiB", max_split_size_mb=32)
+        memory.use_allocator("caching", limit="64MiB")
         torch.empty(1, device="npu")
         assert torch.npu.current_device() == 0
         torch.empty(100 << 20, dtype=torch.uint8, device="npu:3")
+
+    def tuning():
+        vars(torch.npu.memory).pop("_set_allocator_settings", None)  # as in torch-npu 2.7.1
+        os.environ["PYTORCH_NPU_ALLOC_CONF"] = "max_split_size_mb:64"
+        memory.use_allocator("caching", max_split_size_mb=48, expandable_segments=False)
+        memory.use_allocator("caching", max_split_size_mb=32, base_addr_aligned_kb=4)
+        torch.empty(1, device="npu")
+        return memory.stats()["max_split_size"], os.environ["PYTORCH_NPU_ALLOC_CONF"]
+
+    def tuning_in_two_places():
+        os.environ["PYTORCH_ALLOC_CONF"] = "max_split_size_mb:64"
+        memory.use_allocator("caching", max_split_size_mb=32)
 
     def without_the_unpadded_malloc():
         from npu_strategy import _C
@@ -85,8 +97,8 @@ CHOICES = """
         return memory.stats()["allocation.all.current"]
 
     outcomes = {}
-    for case in (arena_leaves_room_for_hccl, limit_above_capacity, caching_limit,
-                 without_the_unpadded_malloc, stock_plugin):
+    for case in (arena_leaves_room_for_hccl, limit_above_capacity, caching_limit, tuning,
+                 tuning_in_two_places, without_the_unpadded_malloc, stock_plugin):
         answer, question = os.pipe()
         if os.fork() == 0:
             try:
@@ -116,6 +128,12 @@ def test_a_limit_is_checked_and_reaches_every_device(outcomes):
     assert "but the device has 8" in outcomes["limit_above_capacity"]
     assert outcomes["caching_limit"].startswith("OutOfMemoryError")
     assert "64.00 MiB allowed" in outcomes["caching_limit"]
+
+
+@needs_torch_npu
+def test_tuning_keys_reach_any_torch_npu_but_no_child_process(outcomes):
+    assert outcomes["tuning"] == [32 * MIB, "max_split_size_mb:64"]
+    assert "exits if PYTORCH_ALLOC_CONF is set" in outcomes["tuning_in_two_places"]
 
 
 def test_an_older_cann_is_served(outcomes):

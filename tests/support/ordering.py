@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from npu_strategy import _C, runtime
+from npu_strategy.events import ExternalEvent
 from tests.support import simulator
 
 _serial = itertools.count(1)
@@ -19,6 +20,18 @@ def open_devices():
     runtime.start()
     for device in range(torch.npu.device_count()):
         runtime.current_stream(device)
+
+
+@contextmanager
+def held_stream(device=0):
+    """A stream whose work does not run until the block ends."""
+    stream, gate = torch.npu.Stream(device), ExternalEvent()
+    gate.wait(stream)
+    try:
+        yield stream
+    finally:
+        gate.record(torch.npu.default_stream(device))
+        stream.synchronize()
 
 
 def fresh_values(length=1024):
