@@ -16,7 +16,7 @@ class NPU_API UserEvent {
   enum class Kind : uint8_t {
     kPlain,
     kTimed,
-    // Any process or device may record it or wait for it.
+    // Any process may record it, and a stream of any device may wait for it.
     kInterprocess,
     // A flag that one stream sets and one waits for, in either order, until it is reset.
     kExternal,

@@ -1,10 +1,11 @@
 // Drives the core and the simulator from many threads, for the sanitizers to watch.
 // Usage: npu_stress caching|direct|arena|plugin ROUNDS
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <cstdio>
 #include <future>
 #include <map>
+#include <memory>
 #include <random>
 #include <string>
 #include <vector>
@@ -118,7 +119,8 @@ class Driver {
     upload(streams[0], addresses[0], value_);
     comm::Batch batch(devices);
     batch.add(comm::Broadcast{0, addresses, kBytes});
-    if (below(2) == 0) {
+    const bool forced = below(2) == 0;
+    if (below(3) == 0 || !(forced || comm::worth_a_communicator(devices))) {
       batch.launch_as_copies(handles);
       expect_on(streams[1], addresses[1], value_);
       return;

@@ -67,7 +67,7 @@ def _fill(targets: Sequence[Tensor], source: Tensor) -> None:
     devices = _arguments.distinct(tensor.get_device() for tensor in (source, *targets))
     batch = _transport.new_batch(devices)
     source = _tensors.plain(source)
-    landed = [_tensors.landing_place(target, source.dtype) for target in targets]
+    landed = [_tensors.landing_place(target, source.dtype, [source]) for target in targets]
     # One tensor on each device takes part. Any others there are copied from it.
     buffers = {devices[0]: source.data_ptr()}
     for tensor in landed:

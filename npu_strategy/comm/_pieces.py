@@ -150,7 +150,7 @@ def _deliver(sources: Sequence[Tensor], targets: Sequence[Tensor], among: Iterab
     devices = _arguments.distinct(among)
     batch = _transport.new_batch(devices)
     moves = [
-        (_tensors.plain(source), _tensors.landing_place(target, source.dtype), target)
+        (_tensors.plain(source), _tensors.landing_place(target, source.dtype, sources), target)
         for source, target in zip(sources, targets, strict=True)
         if source is not target
     ]

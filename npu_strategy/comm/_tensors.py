@@ -4,6 +4,7 @@ Lists are examined with ``map`` over torch's own methods: for a model's paramete
 would cost more than the transfer.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -20,12 +21,16 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 
 Signature = tuple[tuple[torch.Size, torch.dtype], ...]
 
+# A device that has been current but has no streams aborts the next backward pass.
+_open = functools.cache(runtime.current_stream)
+
 
 def on(device: int) -> AbstractContextManager[None]:
     """Make a device current around operators on its tensors.
 
     Otherwise torch_npu switches for each operator, and aborts the process if switching back fails.
     """
+    _open(device)
     guard: AbstractContextManager[None] = torch.get_device_module("npu").device(device)
     return guard
 
@@ -50,6 +55,10 @@ def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
     """For tensors of one device."""
     if not tensors:
         return []
+    # The core refuses a null address, but a view of a freed storage has its offset for one.
+    for view in filter(Tensor.storage_offset, tensors):
+        if view.untyped_storage().nbytes() == 0 and view.numel() > 0:
+            raise ValueError("A tensor has elements but no memory. Was its storage freed?")
     with on(tensors[0].get_device()):
         if (
             all(map(Tensor.is_contiguous, tensors))
@@ -58,7 +67,9 @@ def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
             and runtime.all_in_plain_format(tensors)
         ):
             return list(tensors)
-        return [runtime.in_plain_format(t).resolve_conj().resolve_neg().contiguous() for t in tensors]
+        return [
+            runtime.in_plain_format(t).resolve_conj().resolve_neg().contiguous() for t in tensors
+        ]
 
 
 def addresses(tensors: Iterable[Tensor]) -> list[int]:
@@ -74,17 +85,25 @@ def empty_on(device: int, like: Tensor) -> Tensor:
     return allocate(device, [(like.shape, like.dtype)])[0]
 
 
-def landing_place(target: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where to write bytes of `dtype` that are meant for `target`: itself, or a stand-in."""
+def landing_place(target: Tensor, dtype: torch.dtype, sources: Iterable[Tensor]) -> Tensor:
+    """Where to write bytes of `dtype` that are meant for `target`: itself, or a stand-in.
+
+    A stand-in also keeps a target from overwriting `sources` before they have been read.
+    """
     if target.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError("An inference tensor cannot be an output outside inference mode.")
     if (
         target.dtype == dtype
         and target.is_contiguous()
+        and not any(_share_a_storage(target, source) for source in sources)
         and plain(target) is target
     ):
         return target
     return allocate(target.get_device(), [(target.shape, dtype)])[0]
+
+
+def _share_a_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def settle(target: Tensor, landed: Tensor) -> None:

@@ -13,24 +13,26 @@ from npu_strategy import _C, runtime
 
 _TRANSPORTS = ("auto", "hccl", "copy")
 _MAX_COUNT = _C.HCCL_MAX_COUNT
-_forced: str | None = None
+# The open blocks, oldest first. Those of different threads may end in any order.
+_forced: dict[object, str] = {}
 
 
 @contextlib.contextmanager
 def transport(name: Literal["auto", "hccl", "copy"]) -> Iterator[None]:
     """Override the config's ``comm.transport`` for a block of code, in every thread."""
-    global _forced
     if name not in _TRANSPORTS:
         raise ValueError(f"The transport must be 'auto', 'hccl' or 'copy', not {name!r}.")
-    previous, _forced = _forced, name
+    block = object()
+    _forced[block] = name
     try:
         yield
     finally:
-        _forced = previous
+        del _forced[block]
 
 
 def _chosen() -> str:
-    return _forced or runtime.config().comm.transport
+    forced = list(_forced.values())
+    return forced[-1] if forced else runtime.config().comm.transport
 
 
 @functools.cache
@@ -51,8 +53,7 @@ def uses_hccl(devices: Sequence[int]) -> bool:
             raise RuntimeError(f"comm.transport is 'hccl', but {obstacle}. Use 'auto' or 'copy'.")
         _warn_once(obstacle)
         return False
-    # A subset is not worth another communicator's memory.
-    return chosen == "hccl" or not _C.within_larger_communicator(devices)
+    return chosen == "hccl" or _C.worth_a_communicator(devices)
 
 
 def hccl_sum_type(dtype: torch.dtype) -> _C.DataType | None:

@@ -95,6 +95,30 @@ def test_a_device_is_in_at_most_two_communicators_and_gets_their_memory_back():
     assert free - torch.npu.mem_get_info(0)[0] == 2 * 400 * 2**20
 
 
+def test_sets_that_take_turns_do_not_keep_evicting_one_another():
+    with calls_of("HcclCommInitAll") as created:
+        for peer in [1, 2, 3] * 3:
+            assert_holds(comm.broadcast(ones(1), [peer])[0], torch.ones(1), peer)
+        assert created() == 3
+    comm.broadcast(ones(1), ALL)
+    with comm.transport("hccl"):
+        for peer in (1, 2):
+            comm.broadcast(ones(1), [peer])
+    comm.broadcast(ones(1), ALL)
+    assert _C.communicator_devices() == [ALL, [0, 2]]
+
+
+def test_blocks_that_force_a_transport_may_end_in_any_order():
+    blocks = [comm.transport("copy"), comm.transport("hccl")]
+    for block in blocks:
+        block.__enter__()
+    for block in blocks:
+        with calls_of("HcclBroadcast") as so_far:
+            block.__exit__(None, None, None)
+            comm.broadcast(ones(1), [1])
+            assert so_far() == 2
+
+
 def test_each_device_has_one_thread_for_good():
     def threads():
         tasks = Path(f"/proc/{os.getpid()}/task").iterdir()
@@ -169,6 +193,19 @@ def test_an_output_of_another_dtype_is_converted_whatever_its_strides(strided):
     assert_holds(out, torch.tensor([[1, 2], [3, 4]], dtype=torch.int32), 1)
 
 
+@pytest.mark.parametrize(
+    ("collective", "expected"),
+    [
+        (lambda t: comm.gather([t[2:], t[:2]], out=t), [2, 3, 0, 1]),
+        (lambda t: comm.scatter(t, out=[t[2:], t[:2]]), [2, 3, 0, 1]),
+        (lambda t: comm.broadcast(t[:2], out=[t[1:3], t[2:]]), [0, 0, 0, 1]),
+    ],
+)
+def test_an_output_may_overlap_the_inputs(collective, expected):
+    collective(tensor := upload(torch.arange(4), 0))
+    assert_holds(tensor, torch.tensor(expected), 0)
+
+
 def test_gather_says_when_it_converts():
     with pytest.warns(
         UserWarning, match="converts torch.int64 to the first tensor's torch.float32"
@@ -228,8 +265,8 @@ def test_a_private_format_is_converted_before_its_address_is_taken(monkeypatch):
     assert_holds(comm.gather([ones(4, device=1)]), converted, 0)
 
 
-def freed_storage():
-    tensor = ones(4)
+def freed_storage(offset):
+    tensor = ones(4)[offset:]
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -255,7 +292,9 @@ def scatter_on(*streams):
         (lambda: comm.broadcast(ones(1), ["cpu"]), ValueError, "Expected an NPU"),
         (lambda: comm.broadcast(ones(1), out=[torch.ones(1)]), RuntimeError, "must be on an NPU"),
         (lambda: comm.broadcast(ones(1), out=[ones(2)]), RuntimeError, r"shape \[2\]"),
-        (lambda: comm.broadcast(freed_storage(), [1]), ValueError, "no memory"),
+        (lambda: comm.broadcast(freed_storage(0), [1]), ValueError, "no memory"),
+        (lambda: comm.broadcast(freed_storage(2), [1]), ValueError, "no memory"),
+        (lambda: comm.broadcast(ones(2), out=[freed_storage(2)]), ValueError, "no memory"),
         (lambda: comm.broadcast(torch.ones(1, device="meta"), [0]), RuntimeError, "on meta"),
         (lambda: comm.broadcast(torch.ones(1).to_mkldnn(), [0]), NotImplementedError, "mkldnn"),
         (lambda: comm.broadcast_coalesced([ones(1)], []), RuntimeError, "'devices' is empty"),

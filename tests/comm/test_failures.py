@@ -1,5 +1,6 @@
 """Each case has a process of its own, since a failure after the launch is for good."""
 
+import functools
 import itertools
 import os
 import warnings
@@ -7,7 +8,7 @@ import warnings
 import pytest
 import torch
 
-from npu_strategy import _C, comm
+from npu_strategy import _C, comm, memory
 from tests.comm.support import ALL, assert_holds, calls_of
 from tests.support import simulator
 from tests.support.lanes import needs_built_in_device
@@ -30,8 +31,11 @@ def fail_one_call(first, transport):
     """Fail one call of the process's first broadcast, and then try another broadcast."""
     values = [torch.arange(5.0), torch.ones(3)]
     tensors = [tensor.to("npu:0") for tensor in values]
+    # torch_npu's queue threads make calls as they start, which would upset the numbering.
+    pinned = values[0].pin_memory()
     for device in PAIR:
-        torch.empty(1, device=f"npu:{device}")
+        pinned.to(f"npu:{device}", non_blocking=True)
+        torch.npu.synchronize(device)
     rows = []
 
     def broadcast():
@@ -48,11 +52,10 @@ def fail_one_call(first, transport):
             assert_holds(row[1], values[1], device)
     else:
         for device in PAIR:
-            attempt(lambda: torch.npu.synchronize(device))  # noqa: B023  # It must not hang.
-    free = [attempt(lambda: torch.npu.mem_get_info(d)) or torch.npu.mem_get_info(d)[0] for d in PAIR]  # noqa: B023
+            attempt(functools.partial(torch.npu.synchronize, device))  # It must not hang.
     return outcome | {
         "census": simulator.census(),
-        "free": free,
+        "free": [torch.npu.mem_get_info(device)[0] for device in PAIR],
         "device": torch.npu.current_device(),
     }
 
@@ -129,6 +132,19 @@ def use_the_first_generation():
 @needs_built_in_device
 def test_hccl_is_used_only_as_the_chip_allows():
     launch(use_the_first_generation, hosts=0, config={"sim": {"chip": "Ascend910A"}})
+
+
+def touch_other_devices_and_run_backward():
+    comm.broadcast(torch.empty(0), [1])
+    comm.scatter(torch.empty(0), [2])
+    memory.Pool(3)
+    weight = torch.ones(1, device="npu:0", requires_grad=True)
+    weight.sum().backward()
+    assert_holds(weight.grad, torch.ones(1), 0)
+
+
+def test_no_device_is_left_half_open_for_autograd_to_abort_on():
+    launch(touch_other_devices_and_run_backward, hosts=0)
 
 
 def broadcast_as_configured():

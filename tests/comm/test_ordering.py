@@ -1,14 +1,17 @@
 """The ordering check passes, and fails when any one thing that it guards is taken out."""
 
+import threading
+
 import pytest
 import torch
 
 from npu_strategy import Event, comm, runtime
+from npu_strategy.events import ExternalEvent
 from npu_strategy.selftest.ordering import wrong_rounds
 from tests.comm.support import ALL
 from tests.support import simulator
 from tests.support.lanes import needs_torch_npu
-from tests.support.ordering import fresh_values, late_copy, late_upload, read_on
+from tests.support.ordering import fresh_values, held_stream, late_copy, late_upload, read_on
 
 
 def test_a_thousand_rounds_give_no_wrong_value():
@@ -77,12 +80,26 @@ def test_a_plan_waits_for_the_stream_that_last_read_its_copies(transport):
 
 
 def test_a_device_runs_one_collective_at_a_time_across_streams():
-    sides = [torch.npu.Stream(device) for device in (0, 1)]
-    slow, _ = late_upload(torch.npu.current_stream(0), delay=0.2)
-    quick = torch.empty(4, device="npu:0")
-    comm.broadcast(slow, [0, 1])
-    (first := Event()).record(torch.npu.current_stream(0))
-    with torch.npu.stream(sides[0]), torch.npu.stream(sides[1]):
-        comm.broadcast(quick, [0, 1])
-    sides[0].synchronize()
-    first.synchronize(timeout=0.1)
+    tensor, sides = torch.empty(4, device="npu:0"), [torch.npu.Stream(d) for d in (0, 1, 1)]
+    comm.broadcast(tensor, [0, 1])
+    with held_stream(0) as held:
+        with torch.npu.stream(held), torch.npu.stream(sides[2]):
+            comm.broadcast(tensor, [0, 1])
+        with torch.npu.stream(sides[0]), torch.npu.stream(sides[1]):
+            comm.broadcast(tensor, [0, 1])
+        second = sides[0].record_event(Event())
+        with pytest.raises(TimeoutError):
+            second.synchronize(timeout=0.05)
+    second.synchronize(timeout=30)
+
+
+def test_other_threads_run_while_copies_make_the_host_wait():
+    values, stream, gate = fresh_values(), torch.npu.Stream(0), ExternalEvent()
+    tensor = values.to("npu:0")
+    gate.wait(stream)
+    opener = threading.Timer(0.05, gate.record, [torch.npu.default_stream(0)])
+    opener.start()
+    with torch.npu.stream(stream), comm.transport("copy"):
+        (copy,) = comm.broadcast(tensor, [1])
+    opener.join()
+    assert torch.equal(copy.cpu(), values)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <set>
 
 #include "cann/table.h"
 #include "core/context.h"
@@ -10,7 +11,7 @@
 namespace npu::core::comm {
 namespace {
 
-constexpr std::ptrdiff_t kMostPerDevice = 2;
+constexpr int kMostPerDevice = 2;
 
 struct Communicator {
   std::vector<int> devices;  // ascending: rank i is devices[i]
@@ -26,6 +27,7 @@ struct Cache {
   // Held briefly, so that a question does not wait behind a launch.
   std::mutex mutex;
   std::list<Communicator> communicators;  // most recently used first
+  std::set<std::vector<int>> evicted;
   std::map<int, cann::Error> poisoned;
 };
 
@@ -64,14 +66,21 @@ void evict(std::list<Communicator>::iterator entry) {
     destroy(entry->devices[rank], entry->handles[rank]);
   }
   const std::scoped_lock lock(cache().mutex);
+  cache().evicted.insert(entry->devices);
   cache().communicators.erase(entry);
 }
 
+// The one that must go before the device can join another, or the end if there is room.
+std::list<Communicator>::iterator in_the_way_on(int device) {
+  int seen = 0;
+  return std::ranges::find_if(cache().communicators, [&](const Communicator& entry) {
+    return entry.has(device) && ++seen == kMostPerDevice;
+  });
+}
+
 void make_room_on(int device) {
-  auto& all = cache().communicators;
-  const auto is_member = [device](const Communicator& entry) { return entry.has(device); };
-  if (std::ranges::count_if(all, is_member) >= kMostPerDevice) {
-    evict(std::prev(std::find_if(all.rbegin(), all.rend(), is_member).base()));
+  if (const auto entry = in_the_way_on(device); entry != cache().communicators.end()) {
+    evict(entry);
   }
 }
 
@@ -93,18 +102,22 @@ Communicator create(std::vector<int> devices) {
 
 }  // namespace
 
-bool within_larger_communicator(const std::vector<int>& devices) {
-  bool within = false;
+bool worth_a_communicator(std::vector<int> devices) {
+  std::ranges::sort(devices);
   const std::scoped_lock lock(cache().mutex);
-  for (const Communicator& entry : cache().communicators) {
-    if (std::ranges::all_of(devices, [&](int device) { return entry.has(device); })) {
-      if (entry.devices.size() == devices.size()) {
-        return false;
-      }
-      within = true;
-    }
+  const auto& all = cache().communicators;
+  if (std::ranges::find(all, devices, &Communicator::devices) != all.end()) {
+    return true;
   }
-  return within;
+  const auto covers = [&](const Communicator& entry) {
+    return std::ranges::includes(entry.devices, devices);
+  };
+  const auto yields = [&](int device) {
+    const auto entry = in_the_way_on(device);
+    return entry == all.end() || entry->devices.size() < devices.size();
+  };
+  return std::ranges::none_of(all, covers) &&
+         (!cache().evicted.contains(devices) || std::ranges::all_of(devices, yields));
 }
 
 std::vector<std::vector<int>> communicator_devices() {
@@ -124,6 +137,8 @@ void release_communicators() {
   while (!cache().communicators.empty()) {
     evict(cache().communicators.begin());
   }
+  const std::scoped_lock brief(cache().mutex);
+  cache().evicted.clear();
 }
 
 void check_healthy(const std::vector<int>& devices) {

@@ -15,8 +15,10 @@ namespace npu::core::comm {
 NPU_API std::string hccl_obstacle(const std::vector<int>& devices);
 NPU_API bool hccl_can_sum(cann::DataType type);
 
-// Whether the devices have no communicator of their own, but are all in a larger one.
-NPU_API bool within_larger_communicator(const std::vector<int>& devices);
+// Whether the devices have a communicator, or should get one. A subset of another's is not worth
+// the memory. A set that has lost its own comes back only in place of smaller ones, or sets that
+// take turns would each pay for a new one at every call.
+NPU_API bool worth_a_communicator(std::vector<int> devices);
 // The sets that have one, most recently used first.
 NPU_API std::vector<std::vector<int>> communicator_devices();
 // Waits for their work, and destroys them.
