@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchmetrics.classification import MulticlassAccuracy
 
-from npu_strategy import runtime
+import npu_strategy
 
 
 class DigitClassifier(pl.LightningModule):
@@ -95,7 +95,7 @@ def main():
         table.add_row(f"npu:{index}", f"{peak:.2f} MiB")
     console = Console(highlight=False, markup=False)
     console.print(table)
-    console.print(f"Ran on: {runtime.describe()}")
+    console.print(f"Ran on: {npu_strategy.describe()}")
     console.print(f"Held-out accuracy: {scores['accuracy']:.1%} of {len(held_out.dataset)} digits")
     console.print(f"Checkpoint: {checkpoint.best_model_path}", soft_wrap=True)
 

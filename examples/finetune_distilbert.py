@@ -18,7 +18,7 @@ from rich.table import Table
 from torch.utils.data import DataLoader
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from npu_strategy import runtime
+import npu_strategy
 
 SUBJECTS = (
     "The film",
@@ -116,7 +116,7 @@ def main():
     for step, losses in enumerate(zip(*curves.values(), strict=True), start=1):
         table.add_row(str(step), *(f"{loss:.6f}" for loss in losses))
     Console().print(table)
-    print(f"Ran on: {runtime.describe()}")
+    print(f"Ran on: {npu_strategy.describe()}")
     if arguments.compare:
         gaps = [abs(a - b) for a, b in zip(*curves.values(), strict=True)]
         print(f"Largest difference: {max(gaps):.1e}")

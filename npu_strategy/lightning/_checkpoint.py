@@ -19,6 +19,8 @@ def on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device.type != "npu":
             return tensor
+        if tensor.is_sparse:
+            return tensor.detach().cpu()
         view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if view not in copies:
             copies[view] = tensor.detach().cpu()

@@ -14,6 +14,7 @@ from npu_strategy.parallel._metrics import original_metric
 from npu_strategy.parallel._reduction import Kind
 from npu_strategy.parallel._replica import Replica, Survey
 from npu_strategy.parallel._scalars import is_scalar
+from npu_strategy.parallel._tree import Path
 
 _KINDS: Mapping[str, Kind] = {"sum": "sum", "max": "max", "min": "min"}
 
@@ -35,9 +36,10 @@ class LogJournal:
             if "_current_fx_name" not in vars(module):  # A LightningModule, of either package.
                 continue
             for replica, entries, shard in zip(replicas, self._entries, merger.shards, strict=True):
-                vars(replica.modules[index])["log"] = partial(
-                    _record, entries, module, shard.reader
-                )
+                state = vars(replica.modules[index])
+                state["log"] = partial(_record, entries, module, shard.reader)
+                if state.get("_fabric") is not None:  # Then `log_dict` does not call `log`.
+                    state["log_dict"] = partial(_record_all, state["log"])
 
     def replay(self, merger: Merger, outputs: Sequence[Any]) -> None:
         losses = [out.get("loss") if isinstance(out, Mapping) else out for out in outputs]
@@ -72,6 +74,11 @@ def _record(
     entries.append(_Entry(module, name, value, copied, kwargs))
 
 
+def _record_all(log: Any, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+    for name, value in dictionary.items():
+        log(name, value, *args, **kwargs)
+
+
 def _log(entries: Sequence[_Entry], merger: Merger, is_loss: bool) -> None:
     first = entries[0]
     options = dict(first.options)
@@ -79,7 +86,7 @@ def _log(entries: Sequence[_Entry], merger: Merger, is_loss: bool) -> None:
     weights = None
     if options.get("batch_size") is not None:
         weights = [int(entry.options["batch_size"]) for entry in entries]
-        path = ("batch_size", first.name)
+        path: Path = ("batch_size", first.name)
         is_share = merger.habits.follows_size(path, weights, merger.shards, if_unsure=True)
         if is_share or merger.habits.have_differed(path, weights):
             options["batch_size"] = sum(weights)
@@ -91,7 +98,9 @@ def _log(entries: Sequence[_Entry], merger: Merger, is_loss: bool) -> None:
         reduce_fx = options.get("reduce_fx", "mean")
         kind = _KINDS.get(str(getattr(reduce_fx, "__name__", reduce_fx)).lower(), "mean")
         with torch.set_grad_enabled(torch.is_grad_enabled() and options.get("enable_graph", False)):
-            value = merger.as_told(values) if is_loss else None
-            if value is None:
-                value = replace(merger, fallback=kind).scalar(values, ("log", first.name), weights)
+            if is_loss and merger.is_training_step:
+                value = merger.loss(values)
+            elif not is_loss or (value := merger.as_told(values)) is None:
+                path = ("self.log", first.name)
+                value = replace(merger, fallback=kind).scalar(values, path, weights)
     first.module.log(first.name, value, **options)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from npu_strategy import comm, runtime
+from npu_strategy.parallel._tree import leaves, map_tensors
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[list[Gradients]], Gradients]
@@ -105,10 +106,19 @@ def move(tensor: Tensor, device: torch.device) -> Tensor:
     return cross([tensor], [[tensor.detach().to(device)]], backward)[0][0]
 
 
+def bring(value: Any, device: torch.device) -> Any:
+    """`value` with the tensors that are on other NPUs moved to `device`."""
+    tensors = (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+    if all(tensor.is_cpu or tensor.device == device for tensor in tensors):
+        return value
+    return map_tensors(lambda tensor: tensor if tensor.is_cpu else move(tensor, device), value)
+
+
 def scatter(
     tensor: Tensor, devices: Sequence[torch.device], sizes: Sequence[int], dim: int = 0
 ) -> list[Tensor]:
-    pieces = comm.scatter(tensor, devices, sizes, dim)
+    # The piece that stays is a view, which autograd would not let a step change in place.
+    pieces = [piece.detach() for piece in comm.scatter(tensor, devices, sizes, dim)]
     source, dtype, shapes = tensor.device, tensor.dtype, [piece.shape for piece in pieces]
 
     def backward(rows: list[Gradients]) -> Gradients:

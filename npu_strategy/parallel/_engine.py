@@ -12,12 +12,13 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from npu_strategy.parallel import _verify
+from npu_strategy.parallel import _checks, _verify
+from npu_strategy.parallel._cycles import Cycles
+from npu_strategy.parallel._habits import Habits, Shard
 from npu_strategy.parallel._merge import OUTPUT, Merger
 from npu_strategy.parallel._metrics import SharedMetrics
 from npu_strategy.parallel._notices import Notices
 from npu_strategy.parallel._replica import Replica, Survey
-from npu_strategy.parallel._scalars import Habits, Shard
 from npu_strategy.parallel._split import Splitter, count_samples, shard_sizes, to_device
 from npu_strategy.parallel._state import STRUCTURE_ADVICE, WriteBack
 from npu_strategy.parallel._weights import Weights
@@ -76,7 +77,8 @@ class Engine:
         self._weights: dict[str, Weights] = defaultdict(
             partial(Weights, self.devices, self.reductions)
         )
-        self._habits: dict[tuple[str, str, bool], Habits] = {}
+        self._habits: dict[tuple[str, str, bool], Habits] = defaultdict(Habits)
+        self._cycles = Cycles()
 
     def close(self) -> None:
         """End the threads and free the copies. The next call makes them again."""
@@ -84,6 +86,7 @@ class Engine:
             self._workers.close()
         self._workers = None
         self._weights.clear()
+        self._cycles.cut()
 
     def run(self, call: Call) -> Any:
         if in_replica():
@@ -92,6 +95,7 @@ class Engine:
                 " remove the inner DataParallel."
             )
         with self._lock:
+            self._cycles.cut()
             survey = Survey(call.module, self.devices[0])
             pieces = self._split(call, survey)
             if len(pieces) == 1:
@@ -144,9 +148,16 @@ class Engine:
                 " statistics. For the whole batch's, use `npu_ddp` with `sync_batchnorm=True`."
             )
         splitter = Splitter(
-            sizes, self.devices, move_from_host=call.move_from_host, notify=self.notices.inform
+            sizes,
+            self.devices,
+            self._habits_of(call),
+            move_from_host=call.move_from_host,
+            notify=self.notices.inform,
         )
         return list(zip(splitter.split(call.batch), sizes, strict=True))
+
+    def _habits_of(self, call: Call) -> Habits:
+        return self._habits[call.module_name, call.name, torch.is_grad_enabled()]
 
     def _move(self, call: Call, shard: Any, device: torch.device) -> Any:
         if call.move is not None:
@@ -156,11 +167,12 @@ class Engine:
     def _separate_seeds(self) -> None:
         """`manual_seed` seeds all devices alike, which would give every shard the same noise."""
         generators = torch.get_device_module("npu").default_generators
-        first, *others = (generators[device.index] for device in self.devices)
-        seed = first.initial_seed()
-        for rank, generator in enumerate(others, start=1):
-            if generator.initial_seed() == seed:
+        taken = set()
+        for rank, device in enumerate(self.devices):
+            generator = generators[device.index]
+            if (seed := generator.initial_seed()) in taken:
                 generator.manual_seed((seed + rank * 0x9E3779B97F4A7C15) % 2**63)
+            taken.add(seed)
 
     def _run_replicas(
         self,
@@ -171,11 +183,12 @@ class Engine:
         *,
         rehearsal: bool,
     ) -> Any:
-        key = call.module_name, call.name, torch.is_grad_enabled()
+        habits = Habits() if rehearsal else self._habits_of(call)
         # Watching costs time on every operator, so it goes on only where it has proved necessary.
-        watch = key not in self._habits or self._habits[key].needs_watching
-        habits = Habits() if rehearsal else self._habits.setdefault(key, Habits())
-        merger = self._merger(call, pieces, habits)
+        watch = not habits.calls or habits.needs_watching
+        # These checks are made on the 1st, 2nd, 4th, 8th... call, so they cost nothing in the end.
+        check = not rehearsal and habits.calls & (habits.calls + 1) == 0
+        merger = self._merger(call, pieces, tensors, habits)
         meeting = Round([shard.device for shard in merger.shards])
         metrics = SharedMetrics(meeting, merger, rehearsal=rehearsal)
         replicas = [
@@ -188,6 +201,9 @@ class Engine:
         for replica in replicas:
             replica.seal()
         trainable = [parameter.requires_grad for parameter in survey.parameters]
+        versions = list(map(_checks.version_of, survey.parameters)) if check else []
+        if check and self._split_batch is None:
+            _checks.watch_time_first_layers(replicas[0], pieces[0][1], self.notices)
 
         def work(rank: int) -> Any:
             with merger.shards[rank].reader if watch else nullcontext():
@@ -207,18 +223,30 @@ class Engine:
             raise
         if trainable != [parameter.requires_grad for parameter in survey.parameters]:
             raise RuntimeError(STRUCTURE_ADVICE)
+        if check:
+            _checks.stop_watching(replicas[0])
+            _checks.check_for_pairs_of_samples(outputs[0], pieces[0][1], self.notices)
+            _checks.check_weights_agree(survey, replicas, versions, self.notices)
+        habits.calls += 1
         output = merger.merge(outputs, OUTPUT)
         if not rehearsal:
             WriteBack(survey, replicas, merger).apply()
             if journal is not None:
                 journal.replay(merger, outputs)
+        self._cycles.add(replicas, tensors[0].values())
         return output
 
-    def _merger(self, call: Call, pieces: Sequence[tuple[Any, int]], habits: Habits) -> Merger:
+    def _merger(
+        self,
+        call: Call,
+        pieces: Sequence[tuple[Any, int]],
+        tensors: Sequence[Mapping[int, Tensor]],
+        habits: Habits,
+    ) -> Merger:
         told = self._loss_reduction if call.has_loss else None
         shards = [
-            Shard(device, size, loss_weight=_weigh(told, shard) if callable(told) else None)
-            for (shard, size), device in zip(pieces, self.devices, strict=False)
+            Shard(shard, size, device, weights, _weigh(told, shard) if callable(told) else None)
+            for (shard, size), device, weights in zip(pieces, self.devices, tensors, strict=False)
         ]
         return Merger(
             shards,

@@ -8,27 +8,31 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from npu_strategy.parallel._crossing import gather, move
+from npu_strategy.parallel._crossing import bring, gather, move
+from npu_strategy.parallel._formulas import Formulas
+from npu_strategy.parallel._habits import Habits, Shard, are_extents
 from npu_strategy.parallel._notices import Notices
-from npu_strategy.parallel._reduction import Kind
+from npu_strategy.parallel._reduction import Kind, as_number
 from npu_strategy.parallel._scalars import (
-    Habits,
-    Shard,
-    all_equal,
     combine,
-    combine_as_read,
+    combine_by,
+    combine_known,
     is_integral,
     is_scalar,
 )
-from npu_strategy.parallel._tree import Path, fields, is_array, is_plain_sequence, rebuild, spell
+from npu_strategy.parallel._tree import (
+    Path,
+    all_equal,
+    fields,
+    is_array,
+    is_plain_sequence,
+    leaves,
+    rebuild,
+    spell,
+)
 
 OUTPUT: Path = ("output",)
-
-
-def _is_loss(values: Sequence[Any], path: Path) -> bool:
-    """Whether scalars are the output itself, its "loss", or first in a tuple."""
-    is_placed = path in (OUTPUT, (*OUTPUT, "loss"), (*OUTPUT, 0))
-    return is_placed and any(getattr(value, "requires_grad", False) for value in values)
+_GUESSES = {"mean": "mean over samples", "sum": "sum", "max": "maximum", "min": "minimum"}
 
 
 @dataclass(frozen=True)
@@ -64,19 +68,21 @@ class Merger:
                 " their samples were the whole batch."
             )
             return self.among(present).merge([values[index] for index in present], path)
-        first = values[0]
+        values = self.unsqueezed(values, path)
+        first, is_loss = values[0], self._is_loss(values, path)
         if all(map(is_scalar, values)):
-            return self.loss(values, path) if _is_loss(values, path) else self.scalar(values, path)
-        if all(value is first for value in values):
-            return first
-        if self.is_training_step and _is_loss(values, path) and first.numel() == 1:  # Not a row.
-            return self.loss([value.reshape(()) for value in values], path).reshape(first.shape)
+            return self.loss(values) if is_loss else self.scalar(values, path)
+        is_text = self.always_rows and isinstance(first, str) and len(path) == 3  # One sample.
+        if all(value is first for value in values) and not is_text:
+            return bring(first, self.root)
+        if self.is_training_step and is_loss and first.numel() == 1:  # Not a row.
+            return self.loss([value.reshape(()) for value in values]).reshape(first.shape)
         if all(map(is_array, values)):
             return self.arrays(values, path)
         if isinstance(first, PackedSequence):
             raise TypeError(f"{spell(path)} is a PackedSequence. Pad it before returning it.")
         if all(map(is_plain_sequence, values)) and self._lists_samples(values, path):
-            return type(first)(chain.from_iterable(values))
+            return bring(type(first)(chain.from_iterable(values)), self.root)
         members = [fields(value) for value in values]
         if all(found is not None for found in members):
             return self._containers(first, [found or {} for found in members], path)
@@ -84,9 +90,27 @@ class Merger:
             return torch.Size(self.merge([tuple(value) for value in values], path))
         if isinstance(first, torch.device):
             return first
-        comparable = isinstance(first, str | bytes)
-        same = all_equal(values) if comparable else all(value is first for value in values)
-        return first if same else list(values)
+        is_constant = isinstance(first, str | bytes) and not is_text and all_equal(values)
+        return first if is_constant else list(values)
+
+    def _is_loss(self, values: Sequence[Any], path: Path) -> bool:
+        """Whether a gradient may start here. A step has one such place; `forward` has any."""
+        is_placed = path in (OUTPUT, (*OUTPUT, "loss")) or (
+            path[:1] == OUTPUT and not self.is_training_step
+        )
+        return is_placed and any(getattr(value, "requires_grad", False) for value in values)
+
+    def unsqueezed(self, values: Sequence[Any], path: Path) -> Sequence[Any]:
+        """Give a shard of one sample back the dimension that `squeeze()` took."""
+        if 1 not in self.sizes or not all(hasattr(value, "ndim") for value in values):
+            return values
+        dim, rank = self.habits.joined.get(path, (None, None))
+        if self.sizes[0] > 1 and values[0].shape[:1] == (self.sizes[0],):
+            dim, rank = 0, values[0].ndim
+        return [
+            value[None] if (size, dim, rank) == (1, 0, value.ndim + 1) else value
+            for value, size in zip(values, self.sizes, strict=True)
+        ]
 
     def _containers(self, like: Any, members: Sequence[dict[Any, Any]], path: Path) -> Any:
         merged = {}
@@ -116,11 +140,35 @@ class Merger:
             for value, shard in zip(values, self.shards, strict=True)
             for item in value
         )
-        is_loss = isinstance(items[0], torch.Tensor) and items[0].ndim == 0
+        is_plausible = set(self.sizes) == {1} and not self._has_statistics(values[0])
         follows = self.habits.follows_size(
-            (*path, len), lengths, self.shards, if_unsure=not is_loss
+            (*path, len), lengths, self.shards, if_unsure=is_plausible
         )
-        return follows and not are_batches
+        if (follows and not are_batches) or self._are_selected(values):
+            self.habits.listed.add(path)
+            return True
+        # Rows of ten classes, in shards of ten.
+        return follows and path in self.habits.listed
+
+    def _has_statistics(self, value: Any) -> bool:
+        reader = self.shards[0].reader
+        return any(
+            reader.watched(leaf)
+            or (isinstance(leaf, torch.Tensor) and leaf.grad_fn and not leaf.ndim)
+            for leaf in leaves(value)
+        )
+
+    def _are_selected(self, values: Sequence[Sequence[Any]]) -> bool:
+        """Whether lists of integers are labels, of which each shard has as many by chance."""
+        items = list(chain.from_iterable(values))
+        if len(values[0]) < 2 or not all(is_scalar(item) and is_integral(item) for item in items):
+            return False
+        numbers = [[int(item) for item in value] for value in values]
+        return not all_equal(numbers) and not all(
+            shard.reader.find(number, 0)
+            for shard, row in zip(self.shards, numbers, strict=True)
+            for number in row
+        )
 
     def _holds_rows(self, value: Any, size: int) -> bool:
         if isinstance(value, Mapping) and self.always_rows:
@@ -131,31 +179,51 @@ class Merger:
         return bool(members) and all(self._holds_rows(item, size) for item in members)
 
     def arrays(self, values: Sequence[Any], path: Path) -> Any:
-        if self.shards[0].reader.is_same(values[0]):
-            return values[0]
-        dim = self.batch_dimension(values, path)
+        first, shard = values[0], self.shards[0]
+        if shard.reader.is_same(first) or shard.reader.is_weight(first):
+            self.habits.whole[path] = first.shape
+            return bring(first, self.root)
         # Equal labels may be chance; equal floats are weights, or something made from them.
-        is_float = isinstance(values[0], torch.Tensor) and values[0].is_floating_point()
-        if dim is None and is_float and not self.always_rows and all_equal(values):
-            return values[0]
+        may_be_whole = isinstance(first, torch.Tensor) and first.is_floating_point()
+        may_be_whole &= not self.always_rows and path not in self.habits.joined
+        dim = self.batch_dimension(values, path)
+        is_like_whole = dim is None or self.habits.whole.get(path) == first.shape
+        if may_be_whole and is_like_whole and all_equal(values):
+            self.habits.whole[path] = first.shape
+            return bring(first, self.root)
+        return self.join(values, dim, path)
+
+    def join(self, values: Sequence[Any], dim: int | None, path: Path) -> Any:
+        pairs = zip(values, self.sizes, strict=True)
+        if dim is None and not self.always_rows and any(len(value) % n for value, n in pairs):
+            self.notices.inform(
+                f"`{spell(path)}` has no dimension that follows the batch, and its shards are"
+                " joined along the first. If it is a statistic of the batch, compute it with a"
+                " torchmetrics.Metric, or outside the modules that `npu_dp_forward` splits."
+            )
+        self.habits.joined[path] = dim or 0, values[0].ndim
         return self.concatenate(values, dim or 0)
 
     def batch_dimension(self, values: Sequence[Any], path: Path) -> int | None:
         """The dimension that varies with the shard, if the shapes show one."""
         shapes = [tuple(value.shape) for value in values]
-        extents = list(zip(*shapes, strict=False))
+        extents = [list(extent) for extent in zip(*shapes, strict=False)]
         varying = [dim for dim, extent in enumerate(extents) if len(set(extent)) > 1]
-        if len(varying) > 1 or len(set(map(len, shapes))) > 1:
+        # Dimension 1 is for sequences and recurrent states that are not batch-first.
+        fitting = [d for d in range(2 if len(extents) == 3 else 1) if extents[d] == self.sizes]
+        before, rank = self.habits.joined.get(path, (None, None))
+        before = before if rank == len(extents) else None
+        is_ragged = varying and fitting and varying[0] not in (*fitting, before)
+        if len(varying) > 1 or len(set(map(len, shapes))) > 1 or is_ragged:
             raise ValueError(
                 f"{spell(path)} has the shapes {shapes} on the devices, which cannot be joined."
                 " Pad it to a length that does not depend on the shard, or make it a list."
             )
         if varying:
             return varying[0]
-        if list(extents[0]) == self.sizes:
-            return 0
-        # Sequences and recurrent states that are not batch-first.
-        return 1 if len(extents) == 3 and list(extents[1]) == self.sizes else None
+        if fitting and before not in fitting:
+            return fitting[0]
+        return 0 if before is None and are_extents(extents[0], self.shards) else before
 
     def concatenate(self, values: Sequence[Any], dim: int) -> Any:
         if not isinstance(values[0], torch.Tensor):
@@ -169,8 +237,20 @@ class Merger:
             return torch.cat([move(value, self.root) for value in values], dim)
         return gather(values, self.root, dim)
 
-    def as_read(self, values: Sequence[Any]) -> Any | None:
-        return combine_as_read(values, self.shards, self.root, self.habits)
+    def as_read(self, values: Sequence[Any], path: Path) -> Any | None:
+        """Combine scalars as they were made. None if that is not known."""
+        first, reader = values[0], self.shards[0].reader
+        merged = self._as_reduced(values)
+        if not (self.habits.needs_watching or reader.can_be_read_unwatched(first)):
+            is_computed = isinstance(first, torch.Tensor) or reader.watched(first) is not None
+            self.habits.needs_watching = is_computed or not all_equal(values)
+        if merged is None:
+            merged = Formulas(self.shards, self.root, self.habits).redo(values, path)
+        return merged
+
+    def _as_reduced(self, values: Sequence[Any]) -> Any | None:
+        reductions = [s.reader.read(value) for s, value in zip(self.shards, values, strict=True)]
+        return combine_known(reductions, values, self.shards, self.root)
 
     def as_told(self, values: Sequence[Any]) -> Any | None:
         """Combine losses by the user's `loss_reduction`, if there is one."""
@@ -179,12 +259,17 @@ class Merger:
         weights = [s.size if s.loss_weight is None else s.loss_weight for s in self.shards]
         return combine(self.loss_reduction, values, self.root, weights)
 
-    def loss(self, values: Sequence[Any], path: Path) -> Any:
+    def loss(self, values: Sequence[Any]) -> Any:
         merged = self.as_told(values)
         if merged is None:
-            merged = self.as_read(values)
+            merged = self._as_reduced(values)
         if merged is not None:
             return merged
+        if self.is_training_step or not all_equal(values):
+            self._say_that_the_loss_is_unknown()
+        return combine("mean", values, self.root, self.sizes)
+
+    def _say_that_the_loss_is_unknown(self) -> None:
         self.notices.inform(
             "The loss is not a plain mean, sum or cross-entropy, so its shards are weighted as a"
             " mean over samples. If it is not one, pass `loss_reduction='sum'` or a function that"
@@ -192,33 +277,56 @@ class Merger:
             " `verify=True` compares the first batch with one device, and `loss_reduction='mean'`"
             " turns this message off."
         )
-        return combine("mean", values, self.root, self.sizes)
 
     def scalar(
         self, values: Sequence[Any], path: Path, weights: Sequence[float] | None = None
     ) -> Any:
         """Combine scalars. `weights` replace the shards' sizes if this is taken for a mean."""
-        if (merged := self.as_read(values)) is not None:
+        if (merged := self.as_read(values, path)) is not None:
             return merged
         is_named_loss = path == OUTPUT or "loss" in str(path[-1]).lower()
+        is_number = is_integral(values[0]) or not isinstance(values[0], torch.Tensor)
+        if is_number and (merged := self._number(values, path)) is not None:
+            return merged
         if is_named_loss and (merged := self.as_told(values)) is not None:
             return merged
-        kind = self.fallback
-        if is_integral(values[0]) or not isinstance(values[0], torch.Tensor):
-            numbers = [v.item() if isinstance(v, torch.Tensor) else v for v in values]
-            if isinstance(numbers[0], bool):
-                kind = kind or "max"
-            elif self.habits.follows_size(path, numbers, self.shards) or (
-                is_integral(values[0]) and self._are_counts(numbers, path)
-            ):
-                kind = "sum"
-            elif kind in (None, "mean") and all_equal(numbers):
-                kind = "same"
-        return combine(kind or "mean", values, self.root, weights or self.sizes)
+        is_count = is_integral(values[0]) and path in self.habits.differed
+        kind = self.fallback or ("sum" if is_count else "mean")
+        if kind != "sum" and all_equal(values):
+            return combine("same", values, self.root)
+        if is_named_loss and kind == "mean":
+            self._say_that_the_loss_is_unknown()
+        else:
+            self.notices.inform(
+                f"`{spell(path)}` is not a plain mean, sum, maximum or minimum, so the shards'"
+                f" {_GUESSES[kind]} is taken. If that is wrong, as for a median or an F1 score,"
+                " compute it with a torchmetrics.Metric, or use `npu_dp_forward`."
+            )
+        return combine(kind, values, self.root, weights or self.sizes)
 
-    def _are_counts(self, numbers: Sequence[float], path: Path) -> bool:
-        """Counts may be equal by chance, so it is not enough to see whether they differ."""
-        known = self.habits.recognise(path, numbers, self.shards)
-        if known is not None and known[0].kind == "sum":
-            return True
-        return self.fallback is None and path in self.habits.differed
+    def _number(self, values: Sequence[Any], path: Path) -> Any | None:
+        """Combine what Python has worked out, if the values show how."""
+        numbers = [v.item() if isinstance(v, torch.Tensor) else v for v in values]
+        if isinstance(numbers[0], bool):
+            return combine(self.fallback or "max", values, self.root, self.sizes)
+        if self.follows_size(path, numbers):
+            return combine("sum", values, self.root)
+        # Counts may be equal by chance, so it is not enough to see whether they differ.
+        is_count = is_integral(values[0])
+        if not is_count and self.fallback != "sum" and all_equal(numbers):
+            return None
+        tolerance = 0 if is_count else 1e-6 * max(map(abs, numbers))
+        likeliest: Kind = "sum" if is_count else self.fallback or "mean"
+        known = self.habits.recognise(path, numbers, self.shards, tolerance, likeliest)
+        if known is None or (is_count and known[0].kind == "mean"):
+            return None
+        return combine_by(known, values, self.root)
+
+    def follows_size(self, path: Path, numbers: Sequence[Any]) -> bool:
+        follows = self.habits.follows_size(path, numbers, self.shards)
+        if path not in self.habits.counts_samples and as_number(numbers[0]) == 1:
+            self.notices.inform(
+                f"With one sample on each device, `{spell(path)}` may count samples or be a"
+                " constant. It is taken for a constant. Larger batches show which it is."
+            )
+        return follows

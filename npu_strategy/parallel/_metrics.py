@@ -5,6 +5,7 @@ replica gets its result. That is exact for any metric, also one that cannot be m
 """
 
 import copy
+import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,10 +15,10 @@ from typing import Any
 import torch
 
 from npu_strategy.parallel._crossing import move
+from npu_strategy.parallel._habits import Shard
 from npu_strategy.parallel._merge import Merger
 from npu_strategy.parallel._reduction import Kind
 from npu_strategy.parallel._replica import HOOKS
-from npu_strategy.parallel._scalars import Shard
 from npu_strategy.parallel._tree import map_tensors
 from npu_strategy.parallel._workers import Round
 
@@ -44,13 +45,32 @@ class SharedMetrics:
         }
         for method in _METHODS:
             if hasattr(metric, method):
-                state[method] = partial(self._call, rank, metric, method)
+                state[method] = partial(self._call, rank, metric, method, weakref.ref(proxy))
+        self._show_state(rank, proxy)
         return proxy
 
-    def _call(self, rank: int, metric: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _show_state(self, rank: int, proxy: Any) -> None:
+        """For a step that reads a state, such as `self.matrix.confmat`. It is not moved."""
+        for name in getattr(proxy, "_defaults", ()):
+            value = vars(proxy)[name] = getattr(proxy._stands_for, name)
+            if isinstance(value, torch.Tensor):
+                self._merger.shards[rank].reader.mark_from_a_metric(value)
+
+    def _call(
+        self,
+        rank: int,
+        metric: Any,
+        method: str,
+        proxy: weakref.ref[Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         serve = partial(self._serve, metric, method, torch.is_grad_enabled())
         arguments: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
-        return self._meeting.meet(rank, (id(metric), method), arguments, serve)
+        result = self._meeting.meet(rank, (id(metric), method), arguments, serve)
+        self._show_state(rank, proxy())
+        return result
 
     def _serve(
         self, metric: Any, method: str, grad: bool, ranks: Sequence[int], calls: Sequence[Any]
@@ -61,7 +81,7 @@ class SharedMetrics:
         )
         target = copy.deepcopy(metric, self._understudies) if self._rehearsal else metric
         with torch.set_grad_enabled(grad):
-            arguments = merger.merge(calls, (f"An argument of {name}", id(metric)))
+            arguments = merger.merge(calls, (f"An argument of {name}", (id(metric),)))
             args = [value for key, value in arguments.items() if isinstance(key, int)]
             kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
             result = (target if method == "forward" else getattr(target, method))(*args, **kwargs)
@@ -69,7 +89,7 @@ class SharedMetrics:
 
 
 def _hand_to(shard: Shard, tensor: torch.Tensor) -> torch.Tensor:
-    return shard.reader.mark_same(tensor if tensor.is_cpu else move(tensor, shard.device))
+    return shard.reader.mark_from_a_metric(tensor if tensor.is_cpu else move(tensor, shard.device))
 
 
 def original_metric(value: Any) -> Any | None:

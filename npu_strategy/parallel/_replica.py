@@ -8,6 +8,7 @@ its module as it was in the forward pass.
 import copy
 import operator
 import sys
+import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -27,6 +28,7 @@ _DICTS_PER_MODULE = 1 + len(_MEMBERS) + len(HOOKS)
 _MACHINERY = frozenset(vars(nn.Module()))
 _INERT = frozenset({type(None), bool, int, float, str, bytes, torch.dtype})
 _DICTS = (dict, OrderedDict, defaultdict, Counter)
+_HYPERPARAMETERS = "AttributeDict"  # The class of a LightningModule's `hparams`.
 # A longer container is data, such as a vocabulary. It is copied, but not searched on every step.
 _LONGEST_SEARCHED = 64
 
@@ -127,6 +129,8 @@ class Replica:
         self.containers: list[tuple[Any, Any, Any, str]] = []
         """(original, this replica's, its first contents, attribute name), to find changes by."""
         self.versions: list[tuple[Tensor, int, str]] = []
+        self.captured: list[weakref.ref[nn.Module]] = []
+        """The modules that hooks, lambdas or attributes refer to, and that may be in a cycle."""
         self._dicts: list[dict[Any, Any]] = []
         for entry in zip(self.modules, survey.modules, survey.attributes, strict=True):
             self._fill(*entry)
@@ -187,14 +191,14 @@ class Replica:
         if kind in _INERT:
             return value
         if id(value) in self.counterparts:
-            return self.counterparts[id(value)]
+            return self._known(value)
         if kind is tuple:
             if len(value) > _LONGEST_SEARCHED:
                 return value
             return tuple([self._translate(item, name, move) for item in value])
         if kind is torch.device:
             return self.device if value == self._survey.root else value
-        if kind in (list, deque, set, *_DICTS):
+        if kind in (list, deque, set, *_DICTS) or kind.__name__ == _HYPERPARAMETERS:
             return self._copy_container(value, name, move)
         if isinstance(value, Tensor) and move and value.device == self._survey.root:
             result: Any = self._copy_tensor(value, name)
@@ -215,6 +219,12 @@ class Replica:
         self.counterparts[id(value)] = result
         return result
 
+    def _known(self, value: Any) -> Any:
+        counterpart = self.counterparts.get(id(value), value)
+        if counterpart is not value and isinstance(value, nn.Module):
+            self.captured.append(weakref.ref(counterpart))
+        return counterpart
+
     def _copy_tensor(self, tensor: Tensor, name: str) -> Tensor:
         # An inference tensor has no version, by which to see that the step changed it in place.
         grad = torch.is_grad_enabled()
@@ -227,10 +237,12 @@ class Replica:
     def _copy_container(self, container: Any, name: str, move: bool) -> Any:
         result = self.counterparts[id(container)] = copy.copy(container)
         if len(container) <= _LONGEST_SEARCHED and type(container) is not set:
-            is_dict = type(container) in _DICTS
+            is_dict = isinstance(container, dict)
             # Lists are where steps collect their results, which no replica needs a copy of.
             for key, item in container.items() if is_dict else enumerate(container):
-                result[key] = self._translate(item, name, move and is_dict)
+                if type(item) not in _INERT:
+                    inner = f"{name}[{key!r}]" if is_dict else f"{name}[...]"
+                    result[key] = self._translate(item, inner, move and is_dict)
         self.containers.append((container, result, copy.copy(result), name))
         return result
 
@@ -238,9 +250,7 @@ class Replica:
         """Point a lambda or a hook that has captured the module, or parts of it, at the replica."""
         self.counterparts[id(function)] = function  # It may have captured itself.
         cells = tuple(self._rebind_cell(cell, name) for cell in function.__closure__ or ())
-        defaults = tuple(
-            self.counterparts.get(id(item), item) for item in function.__defaults__ or ()
-        )
+        defaults = tuple(map(self._known, function.__defaults__ or ()))
         result = FunctionType(
             function.__code__, function.__globals__, function.__name__, defaults, cells
         )

@@ -2,78 +2,15 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
 import torch
 
 from npu_strategy.parallel._crossing import move
-from npu_strategy.parallel._reduction import Kind, Reader, Reduction, as_number
-from npu_strategy.parallel._tree import Path
-
-
-@dataclass(frozen=True)
-class Shard:
-    """What is known of one replica's share of the batch."""
-
-    device: torch.device
-    size: int
-    reader: Reader = field(default_factory=Reader)
-    loss_weight: float | None = None
-
-
-@dataclass
-class Habits:
-    """What earlier calls have shown about the value at each path.
-
-    One call is often ambiguous: with shards of two, a 2 may be `len(batch)` or `batch_idx`.
-    """
-
-    counts_samples: dict[Path, bool] = field(default_factory=dict)
-    differed: set[Path] = field(default_factory=set)
-    constant: set[Path] = field(default_factory=set)
-    recognised: dict[Path, Kind] = field(default_factory=dict)
-    batched: set[Path] = field(default_factory=set)
-    needs_watching: bool = False
-
-    def follows_size(
-        self, path: Path, values: Sequence[Any], shards: Sequence[Shard], *, if_unsure: bool = False
-    ) -> bool:
-        """Whether `values` are the shards' sizes, as they have been on every call."""
-        if any(value != shard.size for value, shard in zip(values, shards, strict=True)):
-            self.counts_samples[path] = False
-        elif any(shard.size > 1 for shard in shards):
-            self.counts_samples.setdefault(path, True)
-        return self.counts_samples.get(path, if_unsure)
-
-    def have_differed(self, path: Path, values: Sequence[Any]) -> bool:
-        if not all_equal(values):
-            self.differed.add(path)
-        return path in self.differed
-
-    def recognise(
-        self, path: Path, values: Sequence[Any], shards: Sequence[Shard], tolerance: float = 0
-    ) -> list[Reduction] | None:
-        """The reductions that gave these values, if each shard was seen to compute its own."""
-        is_equal = not self.have_differed(path, values)
-        if is_equal and path in self.constant:
-            return None
-        found = [
-            shard.reader.find(as_number(value), tolerance, shard.size)
-            for value, shard in zip(values, shards, strict=True)
-        ]
-        kinds = [kind for kind in found[0] if all(kind in other for other in found)]
-        if not kinds:
-            if is_equal:
-                self.constant.add(path)
-            return None
-        self.needs_watching = True
-        # For one sample, a mean is also a sum.
-        if len(kinds) == 1:
-            self.recognised[path] = kinds[0]
-        kind = self.recognised[path] if self.recognised.get(path) in kinds else kinds[0]
-        return [reductions[kind] for reductions in found]
+from npu_strategy.parallel._habits import Shard
+from npu_strategy.parallel._reduction import Kind, Reduction, as_number
+from npu_strategy.parallel._tree import all_equal
 
 
 def is_scalar(value: Any) -> bool:
@@ -90,21 +27,13 @@ def is_integral(value: Any) -> bool:
     return hasattr(value, "__index__")
 
 
-def all_equal(values: Sequence[Any]) -> bool:
-    first = values[0]
-    if isinstance(first, torch.Tensor):
-        return all(torch.equal(first, value.detach().to(first.device)) for value in values[1:])
-    return all(value is first or bool(value == first) for value in values[1:])
-
-
-def combine_as_read(
-    values: Sequence[Any], shards: Sequence[Shard], root: torch.device, habits: Habits
+def combine_known(
+    reductions: Sequence[Reduction | None],
+    values: Sequence[Any],
+    shards: Sequence[Shard],
+    root: torch.device,
 ) -> Any | None:
     """Combine `values` as they were reduced. None if that is not known."""
-    reductions = [shard.reader.read(value) for shard, value in zip(shards, values, strict=True)]
-    if getattr(values[0], "grad_fn", None) is None and not shards[0].reader.is_same(values[0]):
-        is_computed = isinstance(values[0], torch.Tensor) or reductions[0] is not None
-        habits.needs_watching |= is_computed or not all_equal(values)
     # A shard with nothing to learn from often returns a made-up zero.
     if None in reductions and any(reductions):
         pairs = [(r, v) for r, v in zip(reductions, values, strict=True) if r or as_number(v) != 0]
@@ -128,7 +57,7 @@ def _ignores_the_batch(
 ) -> bool:
     """Whether every replica took the same sum, over weights for instance."""
     shape = sums[0].shape
-    if not shape or any(other.shape != shape for other in sums):
+    if not shape or len(values) == 1 or any(other.shape != shape for other in sums):
         return False
     if all(shape[0] == shard.size for shard in shards) or not all_equal(values):
         return False

@@ -8,7 +8,16 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from npu_strategy.parallel._crossing import move, scatter
-from npu_strategy.parallel._tree import Path, fields, is_array, is_plain_sequence, rebuild, spell
+from npu_strategy.parallel._habits import Habits
+from npu_strategy.parallel._tree import (
+    Path,
+    fields,
+    holds_arrays,
+    is_array,
+    is_plain_sequence,
+    rebuild,
+    spell,
+)
 
 _REMEDY = "Pass `split_batch=` to say how to split it."
 
@@ -49,13 +58,7 @@ def _signs(value: Any, outermost: bool = False) -> Iterator[tuple[int, int]]:
 
 
 def _refuse_opaque(value: Any) -> None:
-    if isinstance(value, torch.Tensor | torch.nn.Module):
-        return
-    holds_tensors = fields(value) is None and (
-        hasattr(value, "to")
-        or any(is_array(item) for item in getattr(value, "__dict__", {}).values())
-    )
-    if holds_tensors or isinstance(value, PackedSequence):
+    if holds_arrays(value) or isinstance(value, PackedSequence):
         raise TypeError(f"A {type(value).__name__} in the batch has no rows to split. {_REMEDY}")
 
 
@@ -66,6 +69,7 @@ class Splitter:
         self,
         sizes: Sequence[int],
         devices: Sequence[torch.device],
+        habits: Habits,
         *,
         move_from_host: bool,
         notify: Callable[[str], None],
@@ -78,16 +82,17 @@ class Splitter:
         self._devices = devices[: len(sizes)]
         self._move_from_host = move_from_host
         self._notify = notify
+        self._habits = habits
 
     def split(self, value: Any, path: Path = ("batch",)) -> list[Any]:
-        if is_array(value) and len(value) == self._samples:
+        if is_array(value) and self._is_as_long_as_the_batch(value.shape, path):
             return self._split_rows(value)
         if is_array(value):
             self._notify(
                 f"{spell(path)} does not have one row for each sample, so every device gets all of"
                 " it. If it should be split, pass `split_batch=`."
             )
-        if self._lists_samples(value, outermost=len(path) == 1):
+        if self._lists_samples(value, path):
             return self._place([value[rows] for rows in self._slices])
         members = fields(value)
         if members is None:
@@ -108,16 +113,25 @@ class Splitter:
             return scatter(array, self._devices, self._sizes)
         return self._place([array[rows] for rows in self._slices])
 
-    def _lists_samples(self, value: Any, outermost: bool) -> bool:
+    def _is_as_long_as_the_batch(self, shape: Sequence[int], path: Path) -> bool:
+        """Unless it had this shape in a batch of another size."""
+        if shape[0] != self._samples:
+            self._habits.whole[path] = shape
+        return self._habits.whole.get(path) != shape
+
+    def _lists_samples(self, value: Any, path: Path) -> bool:
         """Tell a list of samples from a list of fields, such as `[x, y]` in a batch of two."""
-        if not is_plain_sequence(value) or len(value) != self._samples:
+        if not (is_plain_sequence(value) and self._is_as_long_as_the_batch([len(value)], path)):
             return False
-        if outermost:
+        if len(path) == 1:
             return all(isinstance(item, str) for item in value)
         kinds = {type(item) for item in value}
         if len(kinds) > 1 and any(map(is_array, value)):
             return False
-        return not all(map(self._is_batched, value))
+        # Three images of three channels are samples if the images of other batches were.
+        if not all(map(self._is_batched, value)):
+            self._habits.listed.add(path)
+        return path in self._habits.listed
 
     def _is_batched(self, value: Any) -> bool:
         if is_array(value):

@@ -1,20 +1,20 @@
 """Carries what the replicas did to their attributes back to the module."""
 
 import operator
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
+from types import MethodType
 from typing import Any
 
 import torch
 
+from npu_strategy.parallel._assignments import assigned, check_condition, statistic
 from npu_strategy.parallel._merge import Merger
-from npu_strategy.parallel._reduction import as_number
 from npu_strategy.parallel._replica import HOOKS, Replica, Survey
-from npu_strategy.parallel._scalars import all_equal, combine, combine_by, is_integral, is_scalar
-from npu_strategy.parallel._split import to_device
-from npu_strategy.parallel._tree import Path, fields, spell
+from npu_strategy.parallel._scalars import is_scalar
+from npu_strategy.parallel._tree import Path, is_plain_sequence
 
 _MISSING: Any = object()
 # A recurrent layer's view of its own parameters, which it refreshes by itself.
@@ -37,6 +37,20 @@ def _unchanged(before: Any, after: Any) -> bool:
     return before == after if isinstance(before, set) else _same_items(before, after)
 
 
+def _extends(before: Any, after: Any) -> bool:
+    return type(after) is type(before) and len(after) >= len(before) and _same_items(before, after)
+
+
+def _is_a_tally(
+    container: Any, changes: Mapping[Any, Sequence[int]], after: Sequence[Mapping[Any, Any]]
+) -> bool:
+    if not (isinstance(container, Counter) or all(type(key) is int for key in changes)):
+        return False
+    rows = [[found.get(key) for key in changes] for found in after]
+    are_counts = all(count is None or type(count) is int for row in rows for count in row)
+    return are_counts and any(row != rows[0] for row in rows)
+
+
 class WriteBack:
     def __init__(self, survey: Survey, replicas: Sequence[Replica], merger: Merger) -> None:
         self._survey = survey
@@ -53,16 +67,16 @@ class WriteBack:
             self._tensor(tensor, version, (f"self.{name}",))
         for entries in zip(*(replica.containers for replica in self._replicas), strict=True):
             original, _, _, name = entries[0]
-            if name not in _DERIVED:
+            if not name.startswith(_DERIVED):
                 before, after = [entry[2] for entry in entries], [entry[1] for entry in entries]
-                self._container(original, before, after, (f"self.{name}", id(original)))
+                self._container(original, before, after, (f"self.{name}",))
         changes = [replica.changes() for replica in self._replicas]
         for index in sorted(set(chain.from_iterable(changes))):
             module = self._survey.modules[index]
             self._structure(vars(module), vars(first.modules[index]))
             after = [vars(replica.modules[index]) for replica in self._replicas]
             before = [found.get(index, now) for found, now in zip(changes, after, strict=True)]
-            self._mapping(vars(module), before, after, (type(module).__name__, index), True)
+            self._mapping(vars(module), before, after, ((type(module).__name__,),), True)
 
     def _structure(self, state: dict[str, Any], replica: dict[str, Any]) -> None:
         """Buffers and hooks follow the first replica."""
@@ -78,14 +92,17 @@ class WriteBack:
             state["_buffers"].update(replica["_buffers"])
         for group in HOOKS:
             if (state[group] or replica[group]) and state[group].keys() != replica[group].keys():
-                hooks = {key: state[group].get(key, hook) for key, hook in replica[group].items()}
+                hooks = {
+                    key: state[group].get(key) or self._restore(hook)
+                    for key, hook in replica[group].items()
+                }
                 state[group].clear()
                 state[group].update(hooks)
 
     def _tensor(self, tensor: torch.Tensor, version: int, path: Path) -> None:
         copies = [replica.counterparts[id(tensor)] for replica in self._replicas]
         if any(copy._version != version for copy in copies):
-            merged = _statistic(self._merger, tensor, copies, (*path, id(tensor)))
+            merged = statistic(self._merger, tensor, copies, path)
             with torch.inference_mode(tensor.is_inference()), torch.no_grad():
                 tensor.copy_(merged)
 
@@ -115,6 +132,8 @@ class WriteBack:
             next(n for n in range(len(b) + 1) if len(b) - n <= len(a) and _same_items(b[n:], a))
             for b, a in zip(old, new, strict=True)
         ]
+        if not isinstance(original, deque) and max(dropped) == len(old[0]):
+            dropped = list(map(len, old))  # Small integers also match by chance.
         added = [a[len(b) - n :] for b, a, n in zip(old, new, dropped, strict=True)]
         kept = list(original)[min(dropped) :]
         original.clear()
@@ -133,25 +152,45 @@ class WriteBack:
         path: Path,
         are_attributes: bool = False,
     ) -> None:
-        for key in dict.fromkeys(chain(before[0], *after)):
-            changed = [
-                rank
-                for rank, (old, new) in enumerate(zip(before, after, strict=True))
-                if old.get(key, _MISSING) is not new.get(key, _MISSING)
-            ]
-            if not changed or key in _DERIVED:
-                continue
+        changes = {
+            key: changed
+            for key in dict.fromkeys(chain(before[0], *after))
+            if (
+                changed := [
+                    rank
+                    for rank, (old, new) in enumerate(zip(before, after, strict=True))
+                    if old.get(key, _MISSING) is not new.get(key, _MISSING)
+                ]
+            )
+        }
+        # In counts by class, two shards often agree on one class, but seldom on all.
+        if not are_attributes and _is_a_tally(original, changes, after):
+            self._merger.habits.differed.update((*path, key) for key in changes)
+        for key, changed in changes.items():
             setters = [rank for rank in changed if key in after[rank]]
+            if key in _DERIVED:
+                continue
             if not setters:
                 del original[key]
                 continue
+            merger = self._merger.among(setters)
             values = [self._restore(after[rank][key]) for rank in setters]
             where = (f"self.{key}", *path) if are_attributes else (*path, key)
             old = original[key] if key in before[0] else None
-            original[key] = _assigned(self._merger.among(setters), old, values, where)
+            starts = [(before[rank].get(key), after[rank][key]) for rank in setters]
+            if is_plain_sequence(old) and old and all(_extends(*pair) for pair in starts):
+                added = [list(value[len(old) :]) for value in values]
+                if [len(value) for value in values] != merger.sizes:
+                    original[key] = type(old)([*old, *merger.merge(added, where)])
+                    continue
+            if are_attributes and len(setters) < len(after) and is_scalar(old):
+                check_condition(merger, values, where)
+            original[key] = assigned(merger, old, values, where)
 
     def _restore(self, value: Any) -> Any:
         """Swap a replica's module, or its copy of a tensor attribute, for the original."""
+        if type(value) is MethodType:
+            return MethodType(value.__func__, self._restore(value.__self__))
         if type(value) is list:
             return [self._restore(item) for item in value]
         return self._originals.get(id(value), value)
@@ -163,64 +202,3 @@ class WriteBack:
             for replica in self._replicas
             for original in (*self._survey.modules, *(entry[0] for entry in replica.versions))
         }
-
-
-def _assigned(merger: Merger, old: Any, values: Sequence[Any], path: Path) -> Any:
-    first = values[0]
-    if not is_scalar(first) and all(value is first for value in values):
-        return first
-    if all(map(is_scalar, values)) and not isinstance(first, bool):
-        return _statistic(merger, old if is_scalar(old) else 0, values, path)
-    if all(isinstance(value, torch.Tensor) for value in values):
-        keeps_shape = all(value.shape == getattr(old, "shape", None) for value in values)
-        if keeps_shape and path not in merger.habits.batched:
-            return _statistic(merger, old, values, path)
-        if merger.batch_dimension(values, path) is None and all_equal(values):
-            return first
-        merger.habits.batched.add(path)
-    if isinstance(first, torch.Tensor | bool) or fields(first) is not None:
-        return merger.merge(values, path)
-    if isinstance(first, str) and not all_equal(values):
-        _guessed(merger, path, "the first device's text is kept")
-    return first
-
-
-def _statistic(merger: Merger, old: Any, values: Sequence[Any], path: Path) -> Any:
-    """The new value of a number, or of a tensor that does not hold samples."""
-    first = values[0]
-    if is_scalar(first) and (merged := merger.as_read(values)) is not None:
-        return merged
-    if isinstance(first, torch.Tensor) and first.dtype == torch.bool:
-        return combine("max", values, merger.root)
-    if isinstance(first, torch.Tensor) and not first.is_cpu:
-        old, *values = to_device([old, *values], merger.root, move_from_host=True)
-        first = values[0]
-    if is_scalar(first):
-        steps = [value - old for value in values]
-        is_size = merger.habits.follows_size((*path, "="), values, merger.shards)
-        if is_size and as_number(steps[0]) != 1:  # Not a counter that has reached the size.
-            return combine("sum", values, merger.root)
-        if merger.habits.follows_size(path, steps, merger.shards):
-            return old + combine("sum", steps, merger.root)
-        rounding = 0 if is_integral(first) else 1e-6 * max(abs(as_number(v)) for v in values)
-        if known := merger.habits.recognise(path, steps, merger.shards, rounding):
-            if as_number(steps[0]) != 1:
-                merger.habits.differed.add(path)
-            if path in merger.habits.differed:
-                return old + combine_by(known, steps, merger.root)
-            _guessed(merger, path, "their increment of 1 is taken once, not as a count")
-    is_count = merger.habits.have_differed(path, values) and is_integral(first)
-    if not is_count and all_equal(values):
-        return first
-    if is_count:
-        _guessed(merger, path, "their increments are added up")
-        return old + combine("sum", [value - old for value in values], merger.root)
-    _guessed(merger, path, "their mean over samples is kept")
-    return combine("mean", values, merger.root, merger.sizes)
-
-
-def _guessed(merger: Merger, path: Path, rule: str) -> None:
-    merger.notices.warn(
-        f"The replicas each set `{spell(path[:1])}`, and {rule}. If that is wrong,"
-        " keep the state in a torchmetrics.Metric, or use `npu_dp_forward`."
-    )

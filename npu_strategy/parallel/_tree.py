@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,6 +65,38 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return rebuild(value, {key: map_tensors(function, item) for key, item in members.items()})
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    members = fields(value)
+    if members is None:
+        yield value
+    else:
+        for member in members.values():
+            yield from leaves(member)
+
+
+def same_values(first: Any, other: Any) -> bool:
+    """Whether two arrays of one shape are equal, NaN for NaN."""
+    if isinstance(first, torch.Tensor):
+        first, other = first.detach(), other.detach().to(first.device)
+    return bool(((first == other) | ((first != first) & (other != other))).all())
+
+
+def all_equal(values: Sequence[Any]) -> bool:
+    first, *others = values
+    if isinstance(first, torch.Tensor) and all(isinstance(v, torch.Tensor) for v in others):
+        return all(torch.equal(first, other.detach().to(first.device)) for other in others)
+    if is_array(first):
+        return all(first.shape == other.shape and same_values(first, other) for other in others)
+    return all(other is first or bool(other == first) for other in others)
+
+
+def holds_arrays(value: Any) -> bool:
+    """Whether an object that is not a container has tensors of its own."""
+    if isinstance(value, torch.Tensor | torch.nn.Module) or fields(value) is not None:
+        return False
+    return hasattr(value, "to") or any(map(is_array, getattr(value, "__dict__", {}).values()))
+
+
 def is_array(value: Any) -> bool:
     """Whether `value` is a tensor or a NumPy array, and has rows."""
     is_known = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
@@ -76,4 +108,5 @@ def is_plain_sequence(value: Any) -> bool:
 
 
 def spell(path: Path) -> str:
-    return f"{path[0]}" + "".join(f"[{key!r}]" for key in path[1:])
+    """A tuple in a path only tells it from others of the same spelling."""
+    return f"{path[0]}" + "".join(f"[{key!r}]" for key in path[1:] if type(key) is not tuple)

@@ -17,6 +17,7 @@ from npu_strategy import runtime
 
 # How long Ctrl-C and teardown wait for a replica that is stuck outside any module or metric.
 _PATIENCE = 5.0
+_SIGNAL_LATENCY = 0.1
 
 _Serve = Callable[[Sequence[int], Sequence[Any]], Sequence[Any]]
 
@@ -141,7 +142,7 @@ class Round:
                 if len(self._waiting) == len(self._running):
                     self._serve()
                     continue
-                rank, event = self._events.get()
+                rank, event = self._next_event()
                 if isinstance(event, _Request):
                     self._waiting[rank] = event
                     continue
@@ -155,6 +156,12 @@ class Round:
             self._unwind(_PATIENCE if isinstance(error, KeyboardInterrupt) else None)
             raise
         return results
+
+    def _next_event(self) -> tuple[int, _Request | _Finish]:
+        # A signal does not end a wait if it comes just before, or goes to another thread.
+        while True:
+            with contextlib.suppress(Empty):
+                return self._events.get(timeout=_SIGNAL_LATENCY)
 
     def _work(self, rank: int, job: Callable[[], Any], state: _ThreadState) -> None:
         finish = _Finish()

@@ -69,3 +69,11 @@ def test_tied_weights_are_stored_once(pl):
     make_trainer(pl, devices=1, callbacks=[saver], enable_checkpointing=True).fit(model, loader())
     weights = torch.load(saver.best_model_path)["state_dict"]
     assert weights["tied.weight"].data_ptr() == weights["net.0.weight"].data_ptr()
+
+
+def test_sparse_tensors_are_saved(pl):
+    model = classifier(pl)
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    saver = pl.callbacks.ModelCheckpoint()
+    make_trainer(pl, devices=1, callbacks=[saver], enable_checkpointing=True).fit(model, loader())
+    assert torch.load(saver.best_model_path)["state_dict"]["edges"].is_cpu

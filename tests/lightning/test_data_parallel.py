@@ -2,18 +2,19 @@
 
 import copy
 import gc
-import os
 import signal
 import threading
 import time
 import traceback
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
+from torchmetrics.functional.classification import multiclass_f1_score
 
 from tests.lightning.support import classifier, loader, make_trainer, ours
 
@@ -157,6 +158,93 @@ def test_trainer_arguments_that_do_not_fit(pl, options, message):
         make_trainer(pl, strategy="npu_dp", **options)
 
 
+def test_a_step_cannot_step_a_scheduler(pl):
+    def step(self, x, y):
+        self.lr_schedulers().step()
+        return self(x).mean()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters())
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    model = with_step(pl, step)
+    type(model).configure_optimizers = configure_optimizers
+    with pytest.raises(RuntimeError, match="cannot step a scheduler"):
+        fit(pl, model)
+
+
+@pytest.mark.parametrize(
+    "statistic",
+    [
+        lambda logits, y: logits.median(),
+        lambda logits, y: logits.mean(0).max(),
+        lambda logits, y: multiclass_f1_score(logits, y, 3),
+        lambda logits, y: sum(row.abs().mean() for row in logits),
+    ],
+)
+def test_a_logged_value_that_cannot_be_combined_is_named_and_averaged(pl, statistic, caplog):
+    def step(self, x, y):
+        self.log("score", statistic(x[:, :3], y))
+        return self(x).mean()
+
+    trainer = fit(pl, with_step(pl, step), devices=2, limit_train_batches=1)
+    x, y = next(iter(loader()))
+    halves = torch.stack(
+        [statistic(a[:, :3], b) for a, b in zip(x.chunk(2), y.chunk(2), strict=True)]
+    )
+    assert trainer.callback_metrics["score"].item() == pytest.approx(halves.mean().item())
+    assert caplog.text.count("`self.log['score']` is not a plain mean") == 1
+
+
+@pytest.mark.parametrize("steps", [12, pytest.param(1000, marks=pytest.mark.full)])
+def test_device_memory_is_flat_without_the_collector(steps):
+    import pytorch_lightning as pl
+
+    class Model(type(classifier(pl))):
+        def keep(self, module, args, output):
+            self.hidden = output
+
+        def training_step(self, batch, batch_idx):
+            self.log("accuracy", self.accuracy(self(batch[0]), batch[1]), on_epoch=True)
+            self.log("activity", self.hidden.abs().mean().sqrt())
+            return super().training_step(batch, batch_idx)
+
+        def on_train_batch_end(self, *args):
+            for index in range(2):
+                torch.npu.synchronize(index)
+            readings.append(
+                [(torch.npu.memory_allocated(i), torch.npu.memory_reserved(i)) for i in range(2)]
+            )
+
+    model, readings = Model(), []
+    model.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
+    model.net[0].register_forward_hook(model.keep)
+    gc.collect()
+    gc.disable()
+    try:
+        make_trainer(pl, strategy="npu_dp", devices=2).fit(model, loader(8 * steps, 8))
+    finally:
+        gc.enable()
+    assert len(readings) == steps
+    assert readings[3:] == [readings[3]] * (steps - 3)
+
+
+def test_fabric_logs_a_lightning_modules_values_once():
+    import lightning
+
+    def step(self, x, y):
+        self.log_dict({"total": x.sum()})
+        return self(x).mean()
+
+    logger = Mock()
+    fabric = lightning.Fabric(accelerator="npu", strategy="npu_dp", loggers=[logger])
+    model = fabric.setup(with_step(lightning, step))
+    model.training_step(fabric.to_device([torch.ones(8, 6), torch.ones(8)]), 0)
+    logger.log_metrics.assert_called_once_with(metrics={"total": 48}, step=None)
+    del model
+    gc.collect()
+
+
 def test_forward_mode_finds_the_children_or_says_that_nothing_was_split(pl):
     model = with_step(pl, lambda self, x, y: F.cross_entropy(self.net(x), y))
     with pytest.warns(UserWarning, match="did not call `self.forward`"):
@@ -194,7 +282,7 @@ def test_a_failure_surfaces_as_itself_and_stops_the_others(pl):
 def test_ctrl_c_ends_the_run(pl):
     def step(self, x, y):
         if self.device.index == 3:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)  # To this thread, so it wakes no other.
         while True:
             self(x)
             time.sleep(0.001)

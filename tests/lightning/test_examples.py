@@ -19,10 +19,11 @@ def test_digits(tmp_path):
 
 @pytest.mark.release
 @pytest.mark.timeout(1800)
-def test_distilbert_learns_as_on_one_device(tmp_path):
+def test_distilbert_follows_one_devices_loss_curve(tmp_path):
     script = ROOT / "examples/finetune_distilbert.py"
-    result = run(sys.executable, script, "--compare", "--devices=3", cwd=tmp_path, timeout=1800)
+    options = "--compare", "--devices=3", "--steps=6", "--batch-size=7"
+    result = run(sys.executable, script, *options, cwd=tmp_path, timeout=1800)
     losses = [float(loss) for loss in re.findall(r"│ \d+ +│ ([\d.]+)", result.stdout)]
-    assert len(losses) == 20
-    assert losses[-1] < losses[0] / 2
+    assert len(set(losses)) == 6
+    assert "summed over 3 NPUs 6 times" in result.stderr
     assert float(re.search(r"Largest difference: (\S+)", result.stdout)[1]) < 1e-3

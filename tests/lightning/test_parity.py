@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from npu_strategy.lightning.pytorch_lightning import (
     NPUDataParallelForwardStrategy,
     NPUDataParallelStrategy,
 )
-from tests.lightning.parity_cases import CASES
+from tests.lightning.cases import CASES
 from tests.lightning.support import make_trainer
 
 STRATEGIES = {"npu_dp": NPUDataParallelStrategy, "npu_dp_forward": NPUDataParallelForwardStrategy}
@@ -101,18 +100,25 @@ def on_one_cpu(case):
     return run(case, accelerator="cpu")[0]
 
 
-@pytest.mark.parametrize("devices", [2, 3, 4])
+# The quick tier has one count for each strategy: four gives even shards, and three uneven ones.
+QUICK = {"npu_dp": 4, "npu_dp_forward": 3}
+
+
 @pytest.mark.parametrize(
-    ("name", "strategy"),
-    [(name, strategy) for name, case in CASES.items() for strategy in case.strategies],
+    ("name", "strategy", "devices"),
+    [
+        pytest.param(name, strategy, n, marks=() if n == QUICK[strategy] else pytest.mark.full)
+        for name, case in CASES.items()
+        for strategy in case.strategies
+        for n in (2, 3, 4)
+    ],
 )
-def test_matches_one_cpu(name, strategy, devices):
+def test_matches_one_cpu(name, strategy, devices, caplog, recwarn):
     case = CASES[name]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("error", "npu_dp")
-        expected = on_one_cpu(case)
-        chosen = STRATEGIES[strategy](**case.strategy_options)
-        found, used = run(case, strategy=chosen, devices=devices)
+    chosen = STRATEGIES[strategy](**case.strategy_options)
+    found, used = run(case, strategy=chosen, devices=devices)
     assert used == {f"npu:{index}" for index in range(devices)}
-    assert_matches(found, expected)
+    assert_matches(found, on_one_cpu(case))
+    lines = [*caplog.messages, *(str(warning.message) for warning in recwarn)]
+    ours = [line for line in lines if line.startswith("npu_dp") and "were summed" not in line]
+    assert not [line for line in ours if not any(part in line for part in case.says)]

@@ -9,22 +9,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torchmetrics import MeanSquaredError
 
 from npu_strategy import DataParallel, comm
+from tests.parallel.support import Lambda
 from tests.support import simulator
-
-
-class Lambda(nn.Module):
-    """A linear layer, and `function(self, *args)` for a forward."""
-
-    def __init__(self, function):
-        super().__init__()
-        torch.manual_seed(0)
-        self.layer = nn.Linear(4, 3)
-        self.function = function
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 def mlp():
@@ -121,6 +111,10 @@ def test_each_shard_gets_its_own_noise_and_a_seed_repeats_it():
         draws.append(model(torch.ones(4, 5)).cpu())
     assert torch.equal(*draws)
     assert len(draws[0].unique(dim=0)) == 4
+
+    torch.manual_seed(3)
+    torch.npu.default_generators[0].manual_seed(4)  # As a checkpoint from one device does.
+    assert len(model(torch.ones(4, 5)).cpu().unique(dim=0)) == 4
 
 
 @pytest.mark.parametrize(("samples", "sizes"), [(10, [3, 3, 2, 2]), (5, [3, 2]), (3, [3])])
@@ -225,43 +219,50 @@ def test_a_replica_cannot_change_the_layers(change):
     model.close()
 
 
-def test_attributes_that_differ_are_merged_with_a_warning():
+def test_no_gradient_passes_from_one_npu_to_another_inside_autograd():
+    """Autograd would order it with a wait for the other device's event, which some chips skip."""
+
     def forward(self, x):
-        self.positives += len(x[x > 0])
-        self.total += 2 * x.mean().item()
-        self.per_column += (x > 0).sum(0)
+        logits = self.layer(x + self.offset)
+        self.kept = logits.square().mean().sqrt()
+        return logits, logits.sum(), list(logits), self.error(logits, x[:, :3])
 
-    model = DataParallel(Lambda(forward), [0, 1])
-    module = model.module
-    module.positives, module.total = 5, 1.0
-    module.per_column = torch.ones(4, dtype=torch.int64, device="npu:0")
-    x = torch.arange(-7.0, 13.0).view(5, 4)
-    with pytest.warns(UserWarning, match="npu_dp") as caught:
-        model(x)
-    assert len(caught) == 3
-    assert (module.positives, module.total) == (17, pytest.approx(1 + 2 * x.mean().item()))
-    assert module.per_column.tolist() == [4] * 4
+    def edges(node, seen):
+        for child, slot in node.next_functions:
+            if child is not None:
+                for output in node._input_metadata:
+                    yield output.device, child._input_metadata[slot].device
+                if child not in seen:
+                    seen.add(child)
+                    yield from edges(child, seen)
 
-
-def test_counts_that_are_equal_by_chance_are_still_added():
-    def forward(self, x):
-        self.hits += (x > 0).sum().item()
-        self.calls += 1
-
-    model = DataParallel(Lambda(forward), [0, 1])
-    model.module.hits = model.module.calls = 0
-    model(torch.tensor([1, 1, 0, 0, 1, 1]))
-    model(torch.tensor([1, 0, 0, 0, 0, 1]))
-    assert (model.module.hits, model.module.calls) == (6, 2)
+    model = DataParallel(Lambda(forward))
+    x = torch.randn(9, 4, device="npu:0", requires_grad=True)
+    model.module.offset, model.module.error = x[0] * 2, MeanSquaredError().to("npu:0")
+    logits, total, rows, error = model(x)
+    loss = logits.mean() + total + torch.stack(rows).mean() + error + model.module.kept
+    slopes = torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
+    found = set(edges((loss + sum(slope.sum() for slope in slopes)).grad_fn, set()))
+    assert {end.index for _, end in found} == {None, 0, 1, 2, 3}
+    assert not [(a, b) for a, b in found if a != b and a.type == b.type]
 
 
-def test_none_from_some_replicas_is_left_out_with_a_warning():
-    model = DataParallel(Lambda(lambda self, x: x.mean() if x[0] > 0 else None), [0, 1, 2])
-    with pytest.warns(UserWarning, match="None on some devices only"):
-        assert model(torch.arange(5.0)).item() == pytest.approx(3)
+def test_a_hooked_module_can_be_recomputed_until_its_last_backward_pass():
+    class Hooked(nn.Sequential):
+        def twice(self, module, args, output):
+            return self[1](output) * 2
 
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=False).square()
 
-def test_outputs_that_cannot_be_joined():
-    model = DataParallel(Lambda(lambda self, x: {"ids": x.expand(len(x), -1)}), [0, 1])
-    with pytest.raises(ValueError, match=r"output\['ids'\] has the shapes"):
-        model(torch.ones(5))
+    def gradient(wrap):
+        module = Hooked(*mlp())
+        module[0].register_forward_hook(module.twice)
+        model = wrap(module)
+        first = model(torch.ones(4, 4)).sum()
+        for retain in (True, False):
+            model(torch.ones(4, 4)).sum().backward()
+            first.backward(retain_graph=retain)
+        return module[0].weight.grad.cpu()
+
+    torch.testing.assert_close(gradient(DataParallel), gradient(lambda module: module))

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LRScheduler
 
 from ._upstream import pl
 from .single_device import OneProcessStrategy
@@ -143,8 +144,24 @@ class NPUDataParallelStrategy(ReplicatingStrategy):
         super().setup(trainer)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        before = self._scheduler_steps()
         with self.precision_plugin.train_step_context():
-            return self._step("training_step", *args, **kwargs)
+            output = self._step("training_step", *args, **kwargs)
+        if len(self._devices) > 1 and any(s.last_epoch != n for s, n in before):
+            raise RuntimeError(
+                "`npu_dp` runs `training_step` once for each device, so it cannot step a scheduler"
+                " there. Return the scheduler from `configure_optimizers` with `'interval':"
+                " 'step'`, or use `strategy='npu_dp_forward'`."
+            )
+        return output
+
+    def _scheduler_steps(self) -> list[tuple[LRScheduler, int]]:
+        module = self.lightning_module
+        found = (
+            *(config.scheduler for config in self.lr_scheduler_configs),
+            *vars(module).values(),
+        )
+        return [(each, each.last_epoch) for each in found if isinstance(each, LRScheduler)]
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.precision_plugin.val_step_context():
