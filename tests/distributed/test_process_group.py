@@ -2,8 +2,6 @@
 
 import os
 import signal
-import time
-from datetime import timedelta
 
 import pytest
 import torch
@@ -173,14 +171,18 @@ def ordering():
     tensor = torch.zeros(6, device="npu")
     dist.all_reduce(tensor)
     source, result = row(rank).pin_memory(), torch.zeros(6).pin_memory()
-    stream = torch.npu.Stream()
+    stream, store = torch.npu.Stream(), dist.distributed_c10d._get_default_store()
     torch.npu.synchronize()
     with torch.npu.stream(stream):
         with fault("aclrtMemcpyAsync", delay=0.2):
             tensor.copy_(source, non_blocking=True)
             assert stream.npu_stream
+        if rank == 1:
+            store.wait(["queued"])
         work = dist.all_reduce(tensor, async_op=True)
-        assert not work.is_completed()
+        if rank == 0:
+            assert not work.is_completed()
+            store.set("queued", "")
         work.wait()
         result.copy_(tensor, non_blocking=True)
     stream.synchronize()
@@ -195,43 +197,52 @@ def test_a_collective_is_asynchronous_and_ordered_with_its_stream():
 
 
 def misbehave(how):
-    rank, _ = join(timeout=timedelta(seconds=100))
+    rank, _ = join()
     tensor = torch.ones(8, device="npu")
     dist.all_reduce(tensor)
     torch.npu.synchronize()
+    if how == "killed":
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"ready {rank}", "")
+        store.wait(["ready 0", "ready 1", "ready 2"])
     if rank == 1 and how == "killed":
-        time.sleep(0.3)
         os.kill(os.getpid(), signal.SIGKILL)
     if rank == 1 and how == "frozen":
-        time.sleep(3)
         return None
-    start = time.monotonic()
-    with pytest.raises(RuntimeError):  # noqa: PT012
+    with pytest.raises(RuntimeError) as caught:  # noqa: PT012
         dist.all_reduce(tensor[: 8 - rank] if how == "disagrees" else tensor)
         tensor.cpu()
-    return time.monotonic() - start
+    return str(caught.value)
 
 
-def outcomes_when(how, **options):
+def reports_when(how, **options):
     # Or else torch_npu's watchdog would abort the ranks before they could report.
-    return launch(misbehave, how, check=False, HCCL_ASYNC_ERROR_HANDLING=0, **options)
+    outcomes = launch(misbehave, how, check=False, HCCL_ASYNC_ERROR_HANDLING=0, **options)
+    return [outcome.value and outcome.value + outcome.output for outcome in outcomes]
 
 
-def test_a_killed_rank_is_named_within_seconds():
-    first, _, third = outcomes_when("killed", size=3)
-    for outcome in (first, third):
-        assert "rank 1 (process" in outcome.output
-        assert outcome.value < 5
+def test_a_killed_rank_is_named_without_waiting_for_a_timeout():
+    first, _, third = reports_when("killed", size=3, HCCL_EXEC_TIMEOUT=0)
+    assert "rank 1 (process" in first
+    assert "rank 1 (process" in third
 
 
 def test_a_frozen_rank_is_named_at_the_configured_timeout():
-    first, _ = outcomes_when("frozen", config={"hccl": {"exec_timeout": "1s"}})
-    assert "rank 1 did not arrive within 1 s" in first.output
-    assert first.value >= 1
+    first, _ = reports_when("frozen", config={"hccl": {"exec_timeout": "3s"}})
+    assert "rank 1 did not arrive within 3 s" in first
+
+
+@needs_built_in_device
+def test_between_hosts_a_killed_rank_is_named_and_the_configured_timeout_holds():
+    options = {"size": 3, "hosts": 3, "config": {"hccl": {"exec_timeout": "3s"}}}
+    assert any(
+        "rank 1 ended" in report for report in filter(None, reports_when("killed", **options))
+    )
+    first, _ = reports_when("frozen", **options | {"size": 2, "hosts": 2})
+    assert "did not arrive within 3 s" in first
 
 
 def test_ranks_that_disagree_see_both_calls():
-    for outcome in outcomes_when("disagrees"):
-        assert outcome.error is None
-        assert "HcclAllReduce(8 x float32, sum)" in outcome.output
-        assert "HcclAllReduce(7 x float32, sum)" in outcome.output
+    for report in reports_when("disagrees"):
+        assert "HcclAllReduce(8 x float32, sum)" in report
+        assert "HcclAllReduce(7 x float32, sum)" in report

@@ -5,6 +5,7 @@ costs a fraction of a second.
 """
 
 import atexit
+import ctypes
 import functools
 import importlib
 import os
@@ -21,6 +22,7 @@ from pathlib import Path
 
 from tests.support.process import ROOT, environment
 
+_PR_SET_PDEATHSIG = 1
 _TIMEOUT = 300
 _GRACE_AFTER_A_FAILURE = 6
 
@@ -47,7 +49,9 @@ def launch(function, *arguments, size=2, hosts=1, config=None, check=True, **var
         {name: str(value) for name, value in (own | variables).items()}
         for own in (_torchrun_variables(size, hosts) if hosts else [{}])
     ]
-    job = (function.__module__, function.__name__, pickle.dumps(arguments), config, environments)
+    grace = _GRACE_AFTER_A_FAILURE if check else _TIMEOUT
+    job = (function.__module__, function.__name__, pickle.dumps(arguments), config)
+    job += (environments, grace)
     server = _server(function.__module__.rpartition(".")[0])
     pickle.dump(job, server.stdin)
     server.stdin.flush()
@@ -104,7 +108,7 @@ def _serve():
         replies.flush()
 
 
-def _run_job(directory, function, arguments, config, environments):
+def _run_job(directory, function, arguments, config, environments, grace):
     stems = {}
     for rank, variables in enumerate(environments):
         stem = directory / str(rank)
@@ -121,7 +125,7 @@ def _run_job(directory, function, arguments, config, environments):
             elif end := os.waitid(os.P_PID, process, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 results[process] = {"error": f"ended with status or signal {end.si_status}"}
             if "error" in results.get(process, ()):
-                deadline = min(deadline, time.monotonic() + _GRACE_AFTER_A_FAILURE)
+                deadline = min(deadline, time.monotonic() + grace)
     for process in stems:
         os.killpg(process, signal.SIGKILL)
         os.waitpid(process, 0)
@@ -137,6 +141,8 @@ def _be_rank(stem, function, arguments, config, variables):
 
     try:
         os.setpgid(0, 0)
+        # Out of the server's process group, a rank would outlive an interrupted test run.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         log = os.open(stem.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1)
         os.dup2(log, 2)

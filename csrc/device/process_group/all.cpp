@@ -33,8 +33,9 @@ BackendPtr on_one_host(c10::intrusive_ptr<c10d::Store> store, int rank, int size
                                           hccl_transport(std::move(store), rank, size, timeout_s));
 }
 
-BackendPtr between_hosts(const BackendPtr& gloo) {
-  return c10::make_intrusive<HcclBackend>(gloo->getRank(), gloo->getSize(), gloo_transport(gloo));
+BackendPtr between_hosts(const BackendPtr& gloo, uint32_t timeout_s) {
+  return c10::make_intrusive<HcclBackend>(gloo->getRank(), gloo->getSize(),
+                                          gloo_transport(gloo, timeout_s));
 }
 
 }  // namespace

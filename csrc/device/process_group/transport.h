@@ -44,7 +44,8 @@ class Transport {
 std::unique_ptr<Transport> hccl_transport(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
                                           uint32_t timeout_s);
 // Through host memory, for ranks on several hosts. Its calls block.
-std::unique_ptr<Transport> gloo_transport(c10::intrusive_ptr<c10d::Backend> gloo);
+std::unique_ptr<Transport> gloo_transport(c10::intrusive_ptr<c10d::Backend> gloo,
+                                          uint32_t timeout_s);
 
 cann::StreamHandle current_stream_of(const at::Tensor& tensor);
 

@@ -78,7 +78,7 @@ void Communicator::meet() {
   try {
     check_devices();
     for (uint32_t peer = 0; peer < ranks; ++peer) {
-      peers_.emplace_back(runtime.memory, seat(peer));
+      peers_.emplace_back(runtime.memory, seat(peer), peer);
     }
   } catch (const Failure& failure) {
     break_with(failure);

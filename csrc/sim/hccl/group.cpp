@@ -74,15 +74,16 @@ struct flock lock_on(uint32_t rank) {
 
 }  // namespace
 
-File::File(int process, int descriptor, const std::string& name, int flags) {
+File::File(const std::string& owner, int process, int descriptor, const std::string& name,
+           int flags) {
   const std::string path = text("/proc/", process, "/fd/", descriptor);
   std::error_code error;
   if (std::filesystem::read_symlink(path, error).string().starts_with("/memfd:" + name)) {
     descriptor_ = open(path.c_str(), flags | O_CLOEXEC);
   }
   if (descriptor_ < 0) {
-    fail(kHcclUnavailable, "cannot reach process ", process,
-         ": it has ended or given up, or it runs on another host, in another container or as "
+    fail(kHcclUnavailable, "cannot reach ", owner, " (process ", process,
+         "): it has ended or given up, or it runs on another host, in another container or as "
          "another user. The simulator's HCCL joins the processes of one host");
   }
 }
@@ -95,7 +96,7 @@ Group::Group()
 
 Group::Group(const RootInfo& info)
     : root_info_(info),
-      file_(address_in(info).process, address_in(info).descriptor, name(), O_RDWR),
+      file_("the root rank", address_in(info).process, address_in(info).descriptor, name(), O_RDWR),
       mapping_(sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file_.descriptor()) {}
 
 std::string Group::name() const { return address_in(root_info_).name(); }

@@ -17,7 +17,7 @@ class File {
  public:
   explicit File(int descriptor) : descriptor_(descriptor) {}
   // Opens what another process has open, provided that it is the memfd of that name.
-  File(int process, int descriptor, const std::string& name, int flags);
+  File(const std::string& owner, int process, int descriptor, const std::string& name, int flags);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;

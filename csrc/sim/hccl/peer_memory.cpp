@@ -27,9 +27,9 @@ Location location_of(const Span& span, size_t size) {
           .allocation_size = region.imported() ? 0 : region.bytes->size()};
 }
 
-PeerMemory::PeerMemory(const AddressSpace& local, const Seat& seat) : local_(local) {
+PeerMemory::PeerMemory(const AddressSpace& local, const Seat& seat, uint32_t rank) : local_(local) {
   if (seat.process != getpid()) {
-    file_.emplace(seat.process, seat.memory_file, "npu-sim-memory", O_RDONLY);
+    file_.emplace(text("rank ", rank), seat.process, seat.memory_file, "npu-sim-memory", O_RDONLY);
   }
 }
 

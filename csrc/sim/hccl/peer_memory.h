@@ -18,7 +18,7 @@ Location location_of(const Span& span, size_t size);
 // Reads the device memory of one rank, which may be in this process or another.
 class PeerMemory {
  public:
-  PeerMemory(const AddressSpace& local, const Seat& seat);
+  PeerMemory(const AddressSpace& local, const Seat& seat, uint32_t rank);
 
   View view(const Location& location);
 

@@ -16,9 +16,7 @@ import torch.distributed as dist
 from npu_strategy._build import build
 from npu_strategy.runtime import device_parts
 from npu_strategy.runtime.builtin import module as npu
-from npu_strategy.runtime.distributed import aim_sharded_scaler
-
-_LONGEST_TIMEOUT = 2**31 - 1
+from npu_strategy.runtime.distributed import LONGEST_SECONDS, aim_sharded_scaler
 
 
 def register() -> None:
@@ -34,7 +32,8 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     store = _fresh(store, size)
     store.set(f"host/{rank}", _host())
     if len({store.get(f"host/{peer}") for peer in range(size)}) > 1:
-        return between_hosts(dist.ProcessGroupGloo(store, rank, size, timeout))
+        gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+        return between_hosts(gloo, _exec_timeout(timeout))
     return on_one_host(store, rank, size, _exec_timeout(timeout))
 
 
@@ -67,7 +66,7 @@ def _exec_timeout(timeout: timedelta) -> int:
     written = os.environ.get("HCCL_EXEC_TIMEOUT") or "1836"
     if not written.isdecimal():
         raise ValueError(f"HCCL_EXEC_TIMEOUT={written} is not a whole number of seconds.")
-    return min(max(math.ceil(timeout.total_seconds()), 1), int(written) or _LONGEST_TIMEOUT)
+    return min(max(math.ceil(timeout.total_seconds()), 1), int(written) or LONGEST_SECONDS)
 
 
 def _finish_queued_work() -> None:

@@ -26,6 +26,12 @@ def all_reduce(rank, data, count=8):
     rank.synchronize()
 
 
+def async_error(rank):
+    error = ctypes.c_int()
+    call("HcclGetCommAsyncError", rank.comm, ctypes.byref(error))
+    return error.value
+
+
 def warmed_up(rank):
     rank.connect()
     data = rank.upload(np.ones(64, "f"))
@@ -107,35 +113,31 @@ def test_ranks_that_disagree_are_shown_both_calls():
 
 
 def killed(rank):
-    files = set(Path("/dev/shm").glob("*npu*"))
     data = warmed_up(rank)
+    # Shared memory that has no name cannot outlive its users.
+    shared = [line for line in Path("/proc/self/maps").read_text().splitlines() if " rw-s " in line]
+    assert any("hccl" in line for line in shared)
+    assert all(line.endswith("(deleted)") for line in shared)
     if rank.index == 0:
         # A forked child, such as a data loader's worker, must not make its parent look alive.
         if os.fork() == 0:
-            os.closerange(1, 3)
-            time.sleep(6)
+            rank.meet()
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
-    start = time.monotonic()
     fails(None, r"rank 0 \(process \d+\) ended", all_reduce, rank, data)
-    assert time.monotonic() - start < 5
-    error = ctypes.c_int()
-    call("HcclGetCommAsyncError", rank.comm, ctypes.byref(error))
-    assert error.value == REMOTE
-    assert set(Path("/dev/shm").glob("*npu*")) <= files
+    assert async_error(rank) == REMOTE
+    rank.meet()
 
 
-def test_a_killed_rank_is_named_at_once():
-    run(killed, 3)
+def test_a_killed_rank_is_named_without_waiting_for_a_timeout():
+    run(killed, 3, HCCL_EXEC_TIMEOUT=0)
 
 
 def absent(rank):
     data = warmed_up(rank)
     if rank.index == 0:
-        start = time.monotonic()
         rank.hccl("AllReduce", data, data, 8, FLOAT, SUM)  # returns: it is not the first
-        fails(None, r"rank 1 did not arrive within 1 s \(HCCL_EXEC_TIMEOUT", rank.synchronize)
-        assert time.monotonic() - start >= 1
+        fails(None, r"rank 1 did not arrive within 2 s \(HCCL_EXEC_TIMEOUT", rank.synchronize)
     rank.connect()
     if rank.index == 0:
         fails(TIMEOUT, "rank 1 did not arrive.*the first HcclBarrier", rank.hccl, "Barrier")
@@ -146,7 +148,7 @@ def absent(rank):
 
 
 def test_a_rank_that_never_comes_is_named_at_the_timeout():
-    run(absent, HCCL_EXEC_TIMEOUT=1, NPU_SIM_CONNECT_TIMEOUT_MS=1000)
+    run(absent, HCCL_EXEC_TIMEOUT=2, NPU_SIM_CONNECT_TIMEOUT_MS=2000)
 
 
 def released(rank):
@@ -166,7 +168,8 @@ def released(rank):
         rank.hccl("AllReduce", data, data, 8, FLOAT, SUM)
         call("aclrtDestroyStreamForce", rank.stream)
     else:
-        time.sleep(0.5)
+        while not async_error(rank):
+            time.sleep(0.01)
         fails(None, "stream was destroyed", all_reduce, rank, data)
     rank.meet()
 

@@ -98,6 +98,11 @@ def test_every_operator_gives_numpys_result_under_random_delays(size, layout):
     run(collectives, size, layout=layout, NPU_SIM_JITTER_US=300)
 
 
+def test_two_jobs_share_a_host_and_its_devices():
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(run, [collectives] * 2))
+
+
 def reductions(rank):
     rank.connect()
     functions = {SUM: np.add, PRODUCT: np.multiply, MAX: np.maximum, MIN: np.minimum}
