@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import os
 import sys
 import warnings
 from abc import ABC
@@ -13,8 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from npu_strategy.lightning._precision import insist_on
-from npu_strategy.runtime.distributed import prepare_hccl
+from npu_strategy import runtime
+from npu_strategy.lightning._patches import patch_utilities
+from npu_strategy.lightning._precision import insist_on, scaler_state
+from npu_strategy.runtime.distributed import HCCL_VARIABLES, prepare_hccl
 
 DDP_VARIANTS: dict[str, dict[str, Any]] = {
     f"npu_ddp{launch}{unused}": {"start_method": start_method, **arguments}
@@ -30,15 +33,29 @@ DDP_VARIANTS: dict[str, dict[str, Any]] = {
 class OverHccl(ABC):
     """Comes before a stock multi-process strategy, and makes its process group HCCL's."""
 
+    _namespace: str
     _process_group_backend: str | None
     _timeout: timedelta | None
+    _variables_set: tuple[str, ...] = ()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A spawned rank gets its strategy ready made, so no connector has done this there.
+        patch_utilities(self._namespace)
+        getattr(super(), "__setstate__", vars(self).update)(state)
 
     def setup_environment(self) -> None:
+        self._variables_set += tuple(name for name in HCCL_VARIABLES if name not in os.environ)
+        self._timeout = prepare_hccl(self._timeout, one_host=getattr(self, "num_nodes", 1) == 1)
         if not dist.is_initialized():
-            self._timeout = prepare_hccl(self._timeout, one_host=getattr(self, "num_nodes", 1) == 1)
             _destroy_group_at_exit()
         super().setup_environment()  # type: ignore[misc]
         _unbind_group()
+
+    def teardown(self) -> None:
+        super().teardown()  # type: ignore[misc]
+        # HCCL has read them by now, and a later job would take them for the user's.
+        for name in vars(self).pop("_variables_set", ()):
+            os.environ.pop(name, None)
 
     def _setup_distributed(self) -> None:
         # The model-parallel strategies go on to build a mesh before they return to the above.
@@ -94,9 +111,27 @@ def mesh_on_npus(arguments: dict[str, Any]) -> Iterator[None]:
     arguments["device_mesh"] = dist.device_mesh.init_device_mesh("npu", shape)
 
 
-def autocast_for(precision: str) -> AbstractContextManager[None] | None:
-    dtype = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(precision)
-    return None if dtype is None else insist_on(torch.autocast("npu", dtype), precision)
+class ShardedPrecision:
+    """Comes before a stock `FSDPPrecision`, which autocasts on CUDA and takes no scaler."""
+
+    precision: Any
+
+    def __init__(self, precision: Any, scaler: Any = None) -> None:
+        if scaler is not None and precision != "16-mixed":
+            raise ValueError(f"`precision={precision!r}` does not use a scaler. Leave it out.")
+        runtime.require()  # This is what turns the default scaler from CUDA to the NPU.
+        super().__init__(precision)  # type: ignore[call-arg]
+        if scaler is not None:
+            self.scaler = scaler
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        dtype = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}.get(self.precision)
+        if dtype is None:
+            return super().forward_context()  # type: ignore[misc,no-any-return]
+        return insist_on(torch.autocast("npu", dtype), self.precision)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(scaler_state(state_dict))  # type: ignore[misc]
 
 
 def refuse_fp16_mixed(precision: str) -> None:

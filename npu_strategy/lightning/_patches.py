@@ -97,7 +97,7 @@ class Integration:
         if left_open and self._stock._IS_INTERACTIVE:
             connector._devices_flag = 1
         stock(connector)
-        _patch_utilities(self.namespace)
+        patch_utilities(self.namespace)
 
     def _choose_strategy(self, stock: Callable[[Any], Any], connector: Any) -> Any:
         devices = connector._parallel_devices
@@ -168,7 +168,8 @@ def _check_precision(name: str, plugin: Any, stock: ModuleType) -> None:
     ):
         raise ValueError("Transformer Engine needs an NVIDIA GPU. Use `precision='bf16-mixed'`.")
     device = plugin.device if isinstance(plugin, stock.MixedPrecision) else "npu"
-    if type(plugin) is stock.FSDPPrecision and "mixed" in plugin.precision:
+    forward_context = getattr(type(plugin), "forward_context", None)
+    if forward_context is stock.FSDPPrecision.forward_context and "mixed" in plugin.precision:
         device = "cuda"
     if device != "npu":
         raise ValueError(
@@ -178,17 +179,21 @@ def _check_precision(name: str, plugin: Any, stock: ModuleType) -> None:
 
 
 @functools.cache
-def _patch_utilities(namespace: str) -> None:
+def patch_utilities(namespace: str) -> None:
     """Extend the helpers that know only CUDA, in each module that imported them by name."""
-    for module in ("utilities.seed", "strategies.launchers.multiprocessing"):
+    for module, restore in (
+        ("utilities.seed", _set_rng_states),
+        ("strategies.launchers.multiprocessing", _inherit_rng_states),
+    ):
         _wrap(sys.modules[f"{namespace}.{module}"], "_collect_rng_states", _collect_rng_states)
-        _wrap(sys.modules[f"{namespace}.{module}"], "_set_rng_states", _set_rng_states)
+        _wrap(sys.modules[f"{namespace}.{module}"], "_set_rng_states", restore)
     if namespace in _FABRIC_OF:
         tuner = sys.modules[f"{namespace}.tuner.batch_size_scaling"]
         _wrap(tuner, "is_oom_error", _is_oom_error)
         _wrap(tuner, "garbage_collection_cuda", _collect_garbage)
         callbacks = sys.modules[f"{namespace}.callbacks"]
         _wrap(callbacks.ThroughputMonitor, "_update", _time_finished_work)
+        _wrap(callbacks.ThroughputMonitor, "setup", _accept_peak_flops)
 
 
 def _collect_rng_states(stock: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
@@ -202,6 +207,13 @@ def _set_rng_states(stock: Callable[[dict[str, Any]], None], states: dict[str, A
     stock(states)
     if "torch.npu" in states:
         npu().set_rng_state_all(states["torch.npu"])
+
+
+def _inherit_rng_states(stock: Callable[[dict[str, Any]], None], states: dict[str, Any]) -> None:
+    """In a spawned rank. A parent that never started an NPU has only the seed to pass on."""
+    _set_rng_states(stock, states)
+    if "torch.npu" not in states:
+        npu().manual_seed_all(torch.initial_seed())
 
 
 def _is_oom_error(stock: Callable[[BaseException], bool], error: BaseException) -> bool:
@@ -219,6 +231,23 @@ def _time_finished_work(stock: Callable[..., None], monitor: Any, trainer: Any, 
     if trainer.strategy.root_device.type == "npu":
         npu().synchronize()
     stock(monitor, trainer, *rest)
+
+
+def _accept_peak_flops(
+    stock: Callable[..., None], monitor: Any, trainer: Any, *rest: Any, **named: Any
+) -> None:
+    """Lightning looks a chip's peak up in a table of GPUs, and lets nobody pass one instead."""
+    given = monitor.kwargs
+    if trainer.strategy.root_device.type != "npu" or "available_flops" not in given:
+        stock(monitor, trainer, *rest, **named)
+        return
+    monitor.kwargs = {key: value for key, value in given.items() if key != "available_flops"}
+    try:
+        stock(monitor, trainer, *rest, **named)
+    finally:
+        monitor.kwargs = given
+    for meter in (monitor, *monitor._throughputs.values()):
+        meter.available_flops = given["available_flops"]
 
 
 def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

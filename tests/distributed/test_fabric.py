@@ -59,6 +59,7 @@ def train(strategy, unified=False, precision="32-true", save_to=None, resume_fro
     assert fabric.all_reduce(float(fabric.global_rank)) == (fabric.world_size - 1) / 2
     assert fabric.all_reduce(2 * fabric.global_rank) == fabric.world_size - 1
     assert fabric.all_gather(fabric.global_rank).tolist() == list(range(fabric.world_size))
+    regression.assert_kept_to(fabric.local_rank)
     with FullyShardedDataParallel.summon_full_params(model._forward_module):
         return regression.whole(model.state_dict()), dtypes
 
@@ -90,6 +91,24 @@ def test_training_resumes_from_a_checkpoint(strategy, tmp_path):
         assert {tensor.device.type for tensor in torch.load(path)["model"].values()} == {"cpu"}
     (state, _), _ = launch(train, strategy, False, "32-true", None, path)
     regression.assert_matches_one_cpu(state)
+
+
+def mean_of_ranks(fabric):
+    regression.assert_placed(
+        mean := fabric.all_reduce(1.0 * fabric.global_rank), fabric.local_rank, 2
+    )
+    return mean.item()
+
+
+def launch_children(strategy):
+    return lightning.Fabric(accelerator="npu", devices=2, strategy=strategy).launch(mean_of_ranks)
+
+
+@pytest.mark.parametrize(
+    "strategy", ["npu_ddp_notebook", pytest.param("npu_ddp_spawn", marks=pytest.mark.full)]
+)
+def test_fabric_starts_its_own_ranks(strategy):
+    assert launch(launch_children, strategy, hosts=0) == [0.5]
 
 
 class Regression(lightning.LightningModule):

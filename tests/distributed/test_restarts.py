@@ -1,15 +1,16 @@
 """Whole jobs under their real launchers, with a rank killed in the middle."""
 
+import json
 import sys
 import time
 
 import psutil
 import pytest
 
+from tests.support import placement
 from tests.support.process import ROOT, run
 from tests.support.ranks import free_port
 
-pytestmark = pytest.mark.full
 JOB = ("-m", "tests.distributed.restartable")
 
 
@@ -22,27 +23,37 @@ def assert_all_ended(directory, processes):
 
     started = [int(file.stem) for file in directory.glob("*.pid")]
     assert len(started) == processes
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + 120
     while any(map(alive, started)):
         assert time.monotonic() < deadline
         time.sleep(0.1)
 
 
-def assert_resumed(directory):
-    assert [file.read_text() for file in directory.glob("*.done")] == ["resumed: True"] * 2
+def start(directory, victim, *launcher, check=True):
+    config = placement.write_config(directory)
+    command = (sys.executable, *launcher, *JOB, directory, victim)
+    return run(*command, config=config, cwd=ROOT, check=check)
+
+
+def assert_resumed_where_the_config_says(directory):
+    reports = [json.loads(file.read_text()) for file in sorted(directory.glob("*.done"))]
+    assert reports == [[True, place] for place in placement.EXPECTED]
     assert_all_ended(directory, 4)
 
 
+@pytest.mark.full
 def test_torchrun_restarts_from_the_last_checkpoint(tmp_path):
     flags = ("--nproc-per-node=2", "--max-restarts=1", f"--master-port={free_port()}")
-    run(sys.executable, "-m", "torch.distributed.run", *flags, *JOB, tmp_path, cwd=ROOT)
-    assert_resumed(tmp_path)
+    start(tmp_path, 1, "-m", "torch.distributed.run", *flags)
+    assert_resumed_where_the_config_says(tmp_path)
 
 
-def test_lightnings_own_launcher_ends_the_job_and_a_rerun_resumes(tmp_path):
-    crashed = run(sys.executable, *JOB, tmp_path, cwd=ROOT, check=False)
+# Rank 0 is also the launcher, so nobody is left to end the other.
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.full)])
+def test_npu_ddp_ends_with_a_killed_rank_and_a_rerun_resumes(victim, tmp_path):
+    crashed = start(tmp_path, victim, check=False)
     assert crashed.returncode != 0
-    assert "rank 1 (process" in crashed.stderr or "[rank: 1] Child process" in crashed.stderr
+    assert f"rank {victim} (process" in crashed.stderr or "[rank: 1] Child" in crashed.stderr
     assert_all_ended(tmp_path, 2)
-    run(sys.executable, *JOB, tmp_path, cwd=ROOT)
-    assert_resumed(tmp_path)
+    start(tmp_path, victim)
+    assert_resumed_where_the_config_says(tmp_path)

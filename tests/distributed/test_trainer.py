@@ -1,6 +1,7 @@
 """The Trainer's multi-process strategies, in ranks that something else has launched."""
 
 import os
+import subprocess
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -15,12 +16,17 @@ from pytorch_lightning.plugins.environments import SLURMEnvironment
 from pytorch_lightning.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, sharded_grad_scaler
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from npu_strategy.lightning.pytorch_lightning import NPUDDPStrategy, NPUFSDPStrategy
+from npu_strategy.lightning.pytorch_lightning import (
+    NPUDDPStrategy,
+    NPUFSDPPrecision,
+    NPUFSDPStrategy,
+)
 from tests.support import regression
 from tests.support.lanes import needs_built_in_device
+from tests.support.process import ROOT
 from tests.support.ranks import free_port, launch
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -44,7 +50,7 @@ class Regression(pl.LightningModule):
         self.dtypes = set()
 
     def configure_model(self):
-        if (mesh := self.device_mesh) is None:
+        if (mesh := self.device_mesh) is None or isinstance(self.net, FSDPModule):
             return
         if mesh["tensor_parallel"].size() > 1:
             plan = {"0": ColwiseParallel(), "4": RowwiseParallel()}
@@ -92,7 +98,7 @@ def weights(trainer):
     assert {tensor.device.type for tensor in state.values()} == {"cpu"}
     return {
         key: state[f"net.{key}"]
-        for key in regression.network(normalised=len(state) > 4).state_dict()
+        for key in regression.network(normalised="net.1.weight" in state).state_dict()
     }
 
 
@@ -101,8 +107,12 @@ def fit(strategy, model_options=(), trainer_options=()):
         trainer_for(strategy, **dict(trainer_options)),
         Regression(**dict(model_options)),
     )
+    variables = {name for name in os.environ if name.startswith("HCCL_")}
     trainer.fit(model)
+    assert {name for name in os.environ if name.startswith("HCCL_")} == variables
     assert type(trainer.strategy).__name__.startswith("NPU")
+    assert trainer.world_size == int(os.environ["WORLD_SIZE"])
+    regression.assert_kept_to(trainer.local_rank)
     assert trainer.callback_metrics["rank"] == (trainer.world_size - 1) / 2
     if trainer.precision == "16-mixed":
         assert trainer.precision_plugin.scaler.is_enabled()
@@ -125,9 +135,13 @@ def test_a_fit_matches_one_cpu(strategy, size):
     regression.assert_matches_one_cpu(state)
 
 
-@pytest.mark.parametrize("kind", ["caching", "direct", "arena"])
-def test_ddp_matches_under_each_allocator_with_delays(kind):
+@pytest.mark.parametrize("kind", ["caching", "direct", "arena", "plugin"])
+def test_ddp_matches_under_each_allocator_with_delays(kind, tmp_path):
     allocator = {"kind": kind, "limit": "256MiB"}
+    if kind == "plugin":
+        source, library = ROOT / "examples/allocator_plugin/plugin.c", tmp_path / "libplugin.so"
+        subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library, "-ldl"], check=True)
+        allocator |= {"library": str(library), "alloc": "plugin_alloc", "free": "plugin_free"}
     (state, _), _ = launch(
         fit, "npu_ddp", config={"allocator": allocator, "sim": {"jitter": "1ms"}}
     )
@@ -169,6 +183,26 @@ def test_mixed_precision_computes_in_its_dtype(strategy, precision, dtype):
         regression.assert_matches_one_cpu(state, tolerance=2e-2)
 
 
+def fit_with_a_scaler():
+    def fitted(scale, **options):
+        plugin = NPUFSDPPrecision(
+            "16-mixed", sharded_grad_scaler.ShardedGradScaler(init_scale=scale)
+        )
+        trainer = trainer_for("npu_fsdp", plugins=plugin)
+        trainer.fit(Regression(), **options)
+        return trainer
+
+    state = weights(fitted(8.0))
+    resumed = fitted(2.0, ckpt_path="final.ckpt")
+    return state, torch.load("final.ckpt")["FSDPPrecision"]["scale"], resumed.scaler.get_scale()
+
+
+def test_fsdp_takes_a_scaler_and_saves_it_under_the_stock_key():
+    (state, *scales), _ = launch(fit_with_a_scaler)
+    assert scales == [8, 8]
+    regression.assert_matches_one_cpu(state, tolerance=5e-3)
+
+
 def fit_with_a_hook():
     buckets = []
 
@@ -201,6 +235,26 @@ def test_a_resumed_fit_equals_the_unbroken_one(strategy, tmp_path):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+class Fails(Regression):
+    def on_train_batch_start(self, batch, index):
+        if (index, self.global_rank) == (1, 0):
+            raise ZeroDivisionError
+
+
+def fit_until_one_rank_fails():
+    saver = pl.callbacks.OnExceptionCheckpoint(Path.cwd())
+    trainer = trainer_for("npu_ddp", callbacks=saver, enable_checkpointing=True)
+    # Lightning's barrier after saving meets the other rank's all-reduce.
+    with pytest.raises(RuntimeError):
+        trainer.fit(Fails())
+    return torch.load("on_exception.ckpt")["global_step"] if trainer.is_global_zero else None
+
+
+def test_a_rank_that_fails_alone_still_saves_its_checkpoint():
+    first, _ = launch(fit_until_one_rank_fails, check=False, HCCL_ASYNC_ERROR_HANDLING=0)
+    assert first.value == 1, first
+
+
 def fit_in_children(strategy, **options):
     assert torch.npu.is_available()
     model = Regression()
@@ -213,9 +267,22 @@ def test_a_notebook_forks_its_ranks():
     regression.assert_matches_one_cpu(state)
 
 
+class ChecksItsRandomState(pl.Callback):
+    def setup(self, trainer, module, stage):
+        assert torch.npu.initial_seed() == torch.initial_seed()
+        before = torch.npu.get_rng_state()
+        with pl.utilities.seed.isolate_rng():
+            torch.rand(3, device="npu")
+        assert torch.equal(torch.npu.get_rng_state(), before)
+
+
+def fit_in_spawned_children():
+    return fit_in_children("npu_ddp_spawn", callbacks=ChecksItsRandomState())
+
+
 @pytest.mark.full
-def test_spawned_ranks_return_their_weights():
-    [state] = launch(fit_in_children, "npu_ddp_spawn", hosts=0)
+def test_spawned_ranks_get_the_seed_and_the_patches_and_return_their_weights():
+    [state] = launch(fit_in_spawned_children, hosts=0)
     regression.assert_matches_one_cpu(state)
 
 
@@ -244,12 +311,17 @@ def test_slurm_tasks_train_together():
     regression.assert_matches_one_cpu(state)
 
 
+class OwnPrecision(FSDPPrecision):
+    pass
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
         ({"strategy": "npu_ddp", "precision": "64-true"}, "no float64"),
         ({"strategy": "deepspeed_stage_2"}, "DeepSpeed.*CUDA.*npu_fsdp"),
         ({"strategy": "fsdp", "plugins": FSDPPrecision("bf16-mixed")}, "autocasts on 'cuda'"),
+        ({"strategy": "fsdp", "plugins": OwnPrecision("bf16-mixed")}, "autocasts on 'cuda'"),
         ({"strategy": ModelParallelStrategy(), "precision": "16-mixed"}, "no gradient scaler"),
     ],
 )
@@ -264,19 +336,22 @@ def test_a_backend_that_cannot_reach_npus_is_refused():
 
 
 def fit_observed(directory):
-    monitor = pl.callbacks.ThroughputMonitor(lambda batch: len(batch[0]), window_size=2)
+    monitor = pl.callbacks.ThroughputMonitor(
+        lambda batch: len(batch[0]), window_size=2, available_flops=1e9
+    )
+    (model := Regression()).flops_per_batch = 1000
     options = {"logger": pl.loggers.CSVLogger(directory), "log_every_n_steps": 1}
     trainer = trainer_for("npu_ddp", callbacks=monitor, profiler="pytorch", **options)
     with (
         mock.patch.object(torch.npu, "synchronize", wraps=torch.npu.synchronize) as synchronize,
         warnings.catch_warnings(record=True) as caught,
     ):
-        trainer.fit(Regression())
+        trainer.fit(model)
     return synchronize.call_count, " ".join(str(warning.message) for warning in caught)
 
 
 def test_throughput_is_of_finished_work_and_the_profiler_names_its_limit(tmp_path):
     (waits, warned), _ = launch(fit_observed, tmp_path)
     assert waits >= 6
-    assert "only the host's side" in warned
-    assert "train/samples_per_sec" in next(tmp_path.rglob("metrics.csv")).read_text()
+    assert "npu_strategy.lightning.pytorch_lightning.NPUProfiler" in warned
+    assert "train/device/mfu" in next(tmp_path.rglob("metrics.csv")).read_text()

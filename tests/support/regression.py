@@ -51,8 +51,14 @@ def whole(state):
 
 def assert_placed(tensor, rank, size):
     assert tensor.device == torch.device("npu", rank)
-    assert "hccl" in dist.get_backend()
+    assert dist.get_backend() in ("hccl", "npu:hccl,cpu:gloo")
     assert dist.get_world_size() == size
+
+
+def assert_kept_to(rank):
+    """A stray tensor on another rank's device would cost a context there."""
+    used = [i for i in range(torch.npu.device_count()) if torch.npu.max_memory_allocated(i)]
+    assert used == [rank]
 
 
 def assert_matches_one_cpu(state, tolerance=1e-5, **options):

@@ -8,5 +8,7 @@ from ._upstream import lf
 
 
 class MultiProcessStrategy(OverHccl, lf.strategies.ParallelStrategy):
+    _namespace = lf.__name__
+
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return reduce_without_average(super().all_reduce, tensor, group, reduce_op)  # type: ignore[safe-super]

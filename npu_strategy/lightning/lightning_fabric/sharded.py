@@ -1,27 +1,15 @@
 """Fabric's `npu_fsdp`, and its strategy for FSDP2 and tensor parallelism."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
-from npu_strategy.lightning._distributed import (
-    autocast_for,
-    mesh_on_npus,
-    refuse_fp16_mixed,
-)
-from npu_strategy.lightning._precision import scaler_state
+from npu_strategy.lightning._distributed import ShardedPrecision, mesh_on_npus, refuse_fp16_mixed
 
 from ._upstream import lf
 from .multi_process import MultiProcessStrategy
 
 
-class NPUFSDPPrecision(lf.plugins.FSDPPrecision):
-    """FSDP's precision, with autocast on the NPU."""
-
-    def forward_context(self) -> AbstractContextManager[Any]:
-        return autocast_for(self.precision) or super().forward_context()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(scaler_state(state_dict))
+class NPUFSDPPrecision(ShardedPrecision, lf.plugins.FSDPPrecision):
+    """Autocast on the NPU under FSDP. `scaler` replaces the default `ShardedGradScaler`."""
 
 
 class NPUFSDPStrategy(MultiProcessStrategy, lf.strategies.FSDPStrategy):

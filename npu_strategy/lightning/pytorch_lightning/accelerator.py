@@ -12,5 +12,5 @@ class NPUAccelerator(AcceleratorMixin, pl.accelerators.Accelerator):
         if isinstance(trainer.profiler, pl.profilers.PyTorchProfiler):  # type: ignore[attr-defined]
             pl.utilities.rank_zero_warn(
                 "PyTorchProfiler records only the host's side of NPU operators. For device times,"
-                " run the fit inside `torch_npu.profiler.profile(...)`."
+                f" use `{__package__}.NPUProfiler`."
             )

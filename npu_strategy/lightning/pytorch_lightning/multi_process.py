@@ -19,6 +19,8 @@ _MAY_BE_SHARDED = ("state_dict", "optimizer_states")
 class MultiProcessStrategy(OverHccl, pl.strategies.ParallelStrategy):
     """Saves CPU tensors and every rank's random state, and restores those when a fit resumes."""
 
+    _namespace = pl.__name__
+
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return reduce_without_average(super().reduce, tensor, group, reduce_op)  # type: ignore[safe-super]
 
@@ -26,7 +28,7 @@ class MultiProcessStrategy(OverHccl, pl.strategies.ParallelStrategy):
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
         states: list[Any] = [None] * self.world_size
-        if "optimizer_states" in checkpoint and dist.is_initialized():
+        if "optimizer_states" in checkpoint and self._ranks_save_together(filepath):
             dist.all_gather_object(states, _checkpoint.random_state([self.root_device]))
             checkpoint = {**checkpoint, _RANDOM_STATES: states}
         if self.is_global_zero:
@@ -47,6 +49,13 @@ class MultiProcessStrategy(OverHccl, pl.strategies.ParallelStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
         self._restore_random_state(checkpoint)
+
+    def _ranks_save_together(self, filepath: str | Path) -> bool:
+        """Not after an exception or SLURM's signal, when a collective would cost the file."""
+        module = self.lightning_module
+        interrupted = module is not None and module.trainer.interrupted
+        signalled = Path(filepath).name.startswith("hpc_ckpt_")
+        return dist.is_initialized() and not (interrupted or signalled)
 
     def _is_fitting(self) -> bool:
         return self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"

@@ -9,6 +9,7 @@ from .data_parallel import NPUDataParallelStrategy
 from .data_parallel_forward import NPUDataParallelForwardStrategy
 from .ddp import NPUDDPStrategy
 from .precision import NPUMixedPrecision
+from .profiler import NPUProfiler
 from .sharded import NPUFSDPPrecision, NPUFSDPStrategy, NPUModelParallelStrategy
 from .single_device import SingleNPUStrategy
 
@@ -21,6 +22,7 @@ __all__ = [
     "NPUFSDPStrategy",
     "NPUMixedPrecision",
     "NPUModelParallelStrategy",
+    "NPUProfiler",
     "SingleNPUStrategy",
 ]
 

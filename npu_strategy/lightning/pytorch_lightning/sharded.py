@@ -1,37 +1,45 @@
 """The Trainer's `npu_fsdp`, and its strategy for FSDP2 and tensor parallelism."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
-from npu_strategy.lightning._distributed import (
-    autocast_for,
-    mesh_on_npus,
-    refuse_fp16_mixed,
-)
-from npu_strategy.lightning._precision import scaler_state
+from torch.nn import Module
+
+from npu_strategy.lightning._distributed import ShardedPrecision, mesh_on_npus, refuse_fp16_mixed
 
 from ._upstream import pl
 from .multi_process import MultiProcessStrategy
 
 
-class NPUFSDPPrecision(pl.plugins.FSDPPrecision):
-    """FSDP's precision, with autocast on the NPU."""
+class NPUFSDPPrecision(ShardedPrecision, pl.plugins.FSDPPrecision):
+    """Autocast on the NPU under FSDP. `scaler` replaces the default `ShardedGradScaler`."""
 
-    def forward_context(self) -> AbstractContextManager[Any]:
-        return autocast_for(self.precision) or super().forward_context()
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Under the stock class's name, the scaler's state moves between NPUs and GPUs.
+        if type(self).__qualname__ in checkpoint:
+            checkpoint["FSDPPrecision"] = checkpoint.pop(type(self).__qualname__)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(scaler_state(state_dict))
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if "FSDPPrecision" in checkpoint:
+            self.load_state_dict(checkpoint["FSDPPrecision"])
 
 
 class NPUFSDPStrategy(MultiProcessStrategy, pl.strategies.FSDPStrategy):
     """Shards the model over NPUs. It takes `FSDPStrategy`'s arguments."""
 
     strategy_name = "npu_fsdp"
+    _wrapper: Module | None = None
 
     def setup_environment(self) -> None:
         with mesh_on_npus(self.kwargs):
             super().setup_environment()
+
+    def _setup_model(self, model: Module) -> Module:
+        # Lightning would wrap the module again for `test` after `fit`, and so shard its shards.
+        if self._wrapper is None or getattr(self._wrapper, "module", None) is not model:
+            self._wrapper = super()._setup_model(model)
+        # The end of a stage moves logged metrics to the CPU.
+        pl.strategies.fsdp._move_torchmetrics_to_device(model, self.root_device)  # type: ignore[attr-defined]
+        return self._wrapper
 
     def _npu_precision(self, name: Any) -> NPUFSDPPrecision:
         return NPUFSDPPrecision(name)
