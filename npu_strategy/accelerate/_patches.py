@@ -6,14 +6,14 @@ A patch is made as soon as its module has loaded, before another can import the 
 import functools
 import os
 import sys
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 from npu_strategy import _hook, runtime
-from npu_strategy.errors import UserError
+from npu_strategy.errors import ConfigError, UserError
+from npu_strategy.runtime import profiler
 from npu_strategy.runtime.distributed import prepare_hccl, register_comm_hook
 
 
@@ -58,21 +58,17 @@ def _read_file(stock: Callable[[Any], None], file: Any) -> None:
 def _prepare_launch(
     stock: Callable[[Namespace], Any], arguments: Namespace, *, distributed: bool
 ) -> Any:
+    # Only the launcher of one process tells it to use the CPU.
+    if not distributed and (arguments.cpu or getattr(arguments, "use_cpu", False)):
+        return stock(arguments)
     from npu_strategy.accelerate import _launcher
 
-    file = _launcher.config_file(arguments)
-    on_cpu = arguments.cpu or getattr(arguments, "use_cpu", False)
-    if not on_cpu and (_is_npu_run() or (distributed and _launcher.is_meant_for_npus(file))):
+    if _is_npu_run() or (distributed and _launcher.is_meant_for_npus(arguments)):
         try:
             _launcher.check(arguments, distributed=distributed)
         except UserError as error:
             raise SystemExit(f"accelerate launch: {error}") from None
-        if arguments.enable_cpu_affinity or getattr(file, "enable_cpu_affinity", False):
-            warnings.warn(
-                "Accelerate's enable_cpu_affinity does nothing on NPUs. To have torch_npu bind "
-                "processes to cores, set CPU_AFFINITY_CONF=1.",
-                stacklevel=1,
-            )
+        _launcher.warn_of_ignored_settings(arguments)
     return stock(arguments)
 
 
@@ -86,11 +82,23 @@ def _start_state(stock: Callable[..., None], state: Any, cpu: bool = False, **kw
     if is_first and not cpu and not _is_set("ACCELERATE_USE_CPU") and _is_npu_run():
         runtime.require()
         if int(os.environ.get("LOCAL_RANK", -1)) != -1:
+            _refuse_a_shared_device()
             one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
             kwargs["timeout"] = prepare_hccl(kwargs.get("timeout"), one_host=one_host)
             if kwargs.get("backend") is None and _fsdp_keeps_tensors_on_cpu():
                 kwargs["backend"] = "npu:hccl,cpu:gloo"
     stock(state, cpu, **kwargs)
+
+
+def _refuse_a_shared_device() -> None:
+    """torchrun and notebook_launcher count no devices, and Accelerate would wrap around."""
+    processes, devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), runtime.device_count()
+    # A script may have masked each rank down to a device of its own.
+    if processes > devices and not (devices == 1 and "ASCEND_RT_VISIBLE_DEVICES" in os.environ):
+        raise ConfigError(
+            f"{processes} processes on this machine need an NPU each, and it has only {devices}. "
+            "Start fewer processes, or select more devices."
+        )
 
 
 def _fsdp_keeps_tensors_on_cpu() -> bool:
@@ -113,15 +121,27 @@ def _register_hook(stock: Callable[[Any, Any], None], handler: Any, model: Any) 
     stock(handler, model)
 
 
+def _build_profiler(stock: Callable[[Any], Any], handler: Any) -> Any:
+    if "npu" not in (handler.activities or ()):
+        return stock(handler)
+    if others := sorted(set(handler.activities) - {"cpu", "npu"}):
+        raise ValueError(f"The NPU's profiler cannot record {others}. Pass ['cpu', 'npu'].")
+    flags = ("record_shapes", "profile_memory", "with_stack", "with_flops", "with_modules")
+    options = {name: getattr(handler, name) for name in ("on_trace_ready", *flags)}
+    return profiler.create(handler.schedule_option, host="cpu" in handler.activities, **options)
+
+
 _WRAPPERS: dict[str, dict[str, Callable[..., Any]]] = {
     "accelerate.accelerator": {"get_fsdp2_grad_scaler": _fsdp2_scaler},
     "accelerate.commands.config.config_args": {"ClusterConfig.__post_init__": _read_file},
     "accelerate.commands.launch": {"is_bf16_available": _probe_bf16},
     "accelerate.state": {"PartialState.__init__": _start_state},
     "accelerate.utils.dataclasses": {
-        "DistributedDataParallelKwargs.register_comm_hook": _register_hook
+        "DistributedDataParallelKwargs.register_comm_hook": _register_hook,
+        "ProfileKwargs.build": _build_profiler,
     },
     "accelerate.utils.launch": {
+        "prepare_deepspeed_cmd_env": functools.partial(_prepare_launch, distributed=True),
         "prepare_multi_gpu_env": functools.partial(_prepare_launch, distributed=True),
         "prepare_simple_launcher_cmd_env": functools.partial(_prepare_launch, distributed=False),
     },

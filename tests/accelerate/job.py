@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
-from npu_strategy import runtime
-from tests.support import regression
+from tests.support import placement, regression
 
 accelerator = Accelerator()
 model = regression.network()
@@ -27,9 +26,10 @@ regression.assert_matches_one_cpu(regression.whole(model.state_dict()))
 report = {
     "type": accelerator.distributed_type.value,
     "backend": torch.distributed.get_backend() if accelerator.use_distributed else None,
+    "size": accelerator.num_processes,
     "device": str(loss.device),
     "mask": os.environ.get("ASCEND_RT_VISIBLE_DEVICES"),
-    "limit": runtime.config().allocator.limit is not None,
+    "place": placement.observe(loss.device),
     "arguments": sys.argv[2:],
 }
 Path(sys.argv[1], f"{accelerator.process_index}.json").write_text(json.dumps(report))

@@ -3,12 +3,14 @@
 import json
 import runpy
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
+from tests.support import placement
 from tests.support.lanes import needs_built_in_device
 from tests.support.process import ROOT, run
 from tests.support.ranks import free_port, launch
@@ -27,11 +29,17 @@ def plan(text, *flags):
     """The variables that the launcher would give its ranks, or its refusal."""
     from accelerate.commands import launch as command
 
-    Path("job.yaml").write_text(f"{{distributed_type: MULTI_NPU, {text}}}")
+    kind = "" if "distributed_type" in text else "distributed_type: MULTI_NPU, "
+    Path("job.yaml").write_text(f"{{{kind}{text}}}")
     parsed = command.launch_command_parser().parse_args(["--config_file=job.yaml", *flags, "x.py"])
     arguments, *_ = command._validate_launch_command(parsed)
     try:
-        variables = command.prepare_multi_gpu_env(arguments)
+        if arguments.multi_gpu or arguments.use_fsdp:
+            variables = command.prepare_multi_gpu_env(arguments)
+        elif arguments.use_deepspeed:
+            _, variables = command.prepare_deepspeed_cmd_env(arguments)
+        else:
+            _, variables = command.prepare_simple_launcher_cmd_env(arguments)
     except SystemExit as refusal:
         return str(refusal)
     assert not torch.npu.is_initialized()
@@ -59,6 +67,11 @@ def test_the_launcher_sorts_ids_and_starts_no_device(text, flags, expected):
         ("num_processes: 2, gpu_ids: '1,1'", "names a device twice"),
         ("num_processes: 2, gpu_ids: '0-1,2'", "is not `all` or a list"),
         ("num_processes: 5, num_machines: 2", "cannot be shared evenly"),
+        ("num_processes: 4, num_machines: 2, main_process_port: 0", "a port of its own"),
+        ("num_processes: 4, num_machines: 2, machine_rank: 2", "counts from 0"),
+        ("num_processes: 5, use_cpu: true", "need an NPU each"),
+        ("num_processes: 5, distributed_type: DEEPSPEED", "need an NPU each"),
+        ("num_processes: 2, gpu_ids: 3, distributed_type: 'NO'", "it has only [3]"),
     ],
 )
 def test_a_launch_that_the_devices_cannot_serve_is_refused(text, reason):
@@ -66,13 +79,17 @@ def test_a_launch_that_the_devices_cannot_serve_is_refused(text, reason):
     assert reason in refusal
 
 
-def plan_with_affinity():
-    with pytest.warns(UserWarning, match="CPU_AFFINITY_CONF"):
-        plan("num_processes: 2, enable_cpu_affinity: true")
+def warnings_of(text):
+    with warnings.catch_warnings(record=True) as caught:
+        plan(f"num_processes: 2, main_process_port: 0, {text}")
+    return [str(warning.message) for warning in caught if "npu_strategy" in warning.filename]
 
 
-def test_cpu_affinity_is_not_dropped_in_silence():
-    launch(plan_with_affinity, hosts=0)
+def test_settings_are_not_dropped_in_silence():
+    nested = "fsdp_config: {fsdp_ofload_params: true, fsdp_ignored_modules: head, version: 2}"
+    [(affinity, typo)] = launch(warnings_of, f"enable_cpu_affinity: true, {nested}", hosts=0)
+    assert "CPU_AFFINITY_CONF" in affinity
+    assert "ignores fsdp_ofload_params in fsdp_config. Did you mean fsdp_offload_params?" in typo
 
 
 @needs_built_in_device
@@ -85,18 +102,22 @@ def test_multi_npu_without_an_npu_is_an_error_and_not_cpu_jobs(tmp_path):
 
 
 def test_one_file_serves_both(tmp_path):
-    config = "{runtime: sim, devices: [3, 1], allocator: {limit: 1GiB}}"
+    config = placement.write_config(tmp_path)
     command = (sys.executable, "-m", "npu_strategy", "launch", "--config", config)
     run(*command, *JOB, tmp_path, "--config", "a b", config=None, cwd=ROOT)
-    assert reports(tmp_path, "type", "backend", "device", "mask", "limit", "arguments") == [
-        ("MULTI_NPU", "hccl", f"npu:{rank}", "1,3", True, ["--config", "a b"]) for rank in (0, 1)
+    assert reports(tmp_path, "type", "backend", "size", "place", "arguments") == [
+        ("MULTI_NPU", "hccl", 2, place, ["--config", "a b"]) for place in placement.EXPECTED
     ]
+
+
+def test_one_process_trains_on_the_first_npu(tmp_path):
+    run(*ACCELERATE, "--config_file", FILES / "one-npu.yaml", *JOB, tmp_path, cwd=ROOT)
+    assert reports(tmp_path, "type", "size", "device", "mask") == [("NO", 1, "npu:0", "0")]
 
 
 @pytest.mark.full
 def test_stock_files_run_side_by_side_on_one_host(tmp_path):
     jobs = {
-        "one-npu": ([], [("NO", "npu:0", "0")]),
         "multi-npu": (
             ["--num_processes=2", "--gpu_ids=3,2"],
             [("MULTI_NPU", "npu:0", "2,3"), ("MULTI_NPU", "npu:1", "2,3")],
@@ -109,6 +130,7 @@ def test_stock_files_run_side_by_side_on_one_host(tmp_path):
         flags = ("--config_file", FILES / f"{name}.yaml", *jobs[name][0])
         run(*ACCELERATE, *flags, *JOB, directory, cwd=ROOT)
         assert reports(directory, "type", "device", "mask") == jobs[name][1]
+        assert reports(directory, "backend", "size") == [("hccl", 2)] * 2
 
     with ThreadPoolExecutor(len(jobs)) as pool:
         list(pool.map(start, jobs))
@@ -139,10 +161,12 @@ def run_shipped(script):
     return placed
 
 
-@pytest.mark.full
 @pytest.mark.parametrize(
     "script",
-    ["test_script", "test_sync", "test_ops", "test_distributed_data_loop", "test_ddp_comm_hook"],
+    [
+        *("test_script", "test_sync", "test_ops", "test_distributed_data_loop"),
+        *("test_ddp_comm_hook", "test_merge_weights"),
+    ],
 )
 def test_accelerates_own_scripts_pass(script):
     assert launch(run_shipped, script) == [("MULTI_NPU", "hccl", "npu", 2)] * 2

@@ -5,14 +5,17 @@ from datetime import timedelta
 
 import pytest
 import torch
-from accelerate import Accelerator, InitProcessGroupKwargs, notebook_launcher
+from accelerate import Accelerator, InitProcessGroupKwargs, ProfileKwargs, notebook_launcher
 from accelerate.utils import set_seed
 
+from npu_strategy import ConfigError
 from tests.support import regression
+from tests.support.process import run_python
 from tests.support.ranks import free_port, launch
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
 _FSDP |= {"FSDP_MIN_NUM_PARAMS": 50, "FSDP_USE_ORIG_PARAMS": "true"}
+_FSDP |= {"FSDP_SYNC_MODULE_STATES": "true"}
 _FSDP2 = _FSDP | {"FSDP_VERSION": 2, "FSDP_RESHARD_AFTER_FORWARD": "true"}
 LAYOUTS = {
     "ddp": {},
@@ -45,13 +48,16 @@ def train(dropout=0.0, save_to=None, resume_from=None):
             accelerator.save_state(save_to)
     if accelerator.mixed_precision == "fp16":
         assert accelerator.scaler.is_enabled()
+    regression.assert_kept_to(accelerator.local_process_index)
     sharded = "ACCELERATE_USE_FSDP" in os.environ
     assert accelerator.distributed_type == ("FSDP" if sharded else "MULTI_NPU")
     return regression.whole(accelerator.get_state_dict(model) or {}), dtypes
 
 
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("layout", "size"),
+    [(layout, 2) for layout in LAYOUTS] + [("ddp", 4), ("fsdp1", 4), ("fsdp2", 4)],
+)
 def test_training_matches_one_cpu(layout, size):
     (state, _), *_ = launch(train, size=size, **LAYOUTS[layout])
     regression.assert_matches_one_cpu(state)
@@ -90,6 +96,18 @@ def test_notebook_launcher_forks_ranks_after_a_probe():
     assert launch(from_a_notebook, hosts=0) == [[True, True]]
 
 
+def profile(directory):
+    handler = ProfileKwargs(activities=["cpu", "npu"], output_trace_dir=str(directory))
+    accelerator = Accelerator(kwargs_handlers=[handler])
+    with pytest.warns(UserWarning, match="no device profiler"), accelerator.profile():
+        torch.ones(2, device=accelerator.device).tanh()
+
+
+def test_the_profiler_accepts_the_npu(tmp_path):
+    launch(profile, tmp_path, size=1)
+    assert "aten::tanh" in (tmp_path / "profile_0.json").read_text()
+
+
 def hccl_variables(minutes):
     Accelerator(kwargs_handlers=[InitProcessGroupKwargs(timeout=timedelta(minutes=minutes))])
     names = ("CONNECT_TIMEOUT", "EXEC_TIMEOUT", "HOST_SOCKET_PORT_RANGE")
@@ -100,6 +118,22 @@ def test_the_groups_timeout_sets_the_hccl_variables_that_are_unset():
     assert launch(hccl_variables, 180, size=1) == [["7200", "10800", "auto"]]
     chosen = {"HCCL_EXEC_TIMEOUT": 5, "HCCL_HOST_SOCKET_PORT_RANGE": "61000-61050"}
     assert launch(hccl_variables, 1, size=1, **chosen) == [["120", "5", "61000-61050"]]
+
+
+def too_many_ranks():
+    with pytest.raises(ConfigError, match="5 processes on this machine need an NPU each"):
+        Accelerator()
+
+
+def test_ranks_from_any_launcher_refuse_to_share_a_device():
+    launch(too_many_ranks, size=1, LOCAL_WORLD_SIZE=5)
+
+
+@pytest.mark.full
+def test_bf16_is_refused_on_a_chip_without_it():
+    code = "import accelerate; accelerate.Accelerator(mixed_precision='bf16')"
+    result = run_python(code, config="{runtime: sim, sim: {chip: Ascend910A}}", check=False)
+    assert "ValueError: bf16" in result.stderr
 
 
 def no_device():
