@@ -1,4 +1,4 @@
-"""Builds the parts that need no torch with CMake, and packs the sources of those that do."""
+"""Builds the parts that need no torch with CMake, and packs the others and the benchmarks."""
 
 import os
 import shutil
@@ -20,6 +20,12 @@ class CMakeBuild(build_ext):
         else:
             package, build = Path(self.build_lib, "npu_strategy").resolve(), Path(self.build_temp)
             shutil.copytree(ROOT / "csrc", package / "_csrc", dirs_exist_ok=True)
+            shutil.copytree(
+                ROOT / "benchmarks",
+                package / "bench" / "benchmarks",
+                ignore=shutil.ignore_patterns("__pycache__"),
+                dirs_exist_ok=True,
+            )
         options = {
             "CMAKE_BUILD_TYPE": "Release",
             "NPU_PACKAGE_DIR": package,

@@ -1,1 +1,1 @@
-"""Each module measures one topic beside its peers: ``python -m benchmarks.TOPIC``."""
+"""One module a topic. `npu-strategy bench` runs each one's ``measure`` in a process of its own."""

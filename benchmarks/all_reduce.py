@@ -1,22 +1,17 @@
-"""All-reduce between processes: `hccl` on NPU tensors against gloo on CPU tensors.
+"""All-reduce between processes: `hccl` on NPU tensors, beside gloo on CPU tensors."""
 
-NPU_STRATEGY_CONFIG=sim python -m benchmarks.all_reduce [--ranks 2 4]
-"""
-
-import argparse
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from benchmarks.harness import race, report
-from npu_strategy import runtime
+from benchmarks.harness import Figure, devices, processes, race
 
-# Bytes, and how many calls make one sample.
-SIZES = {"4 KiB": (4 << 10, 50), "1 MiB": (1 << 20, 10), "64 MiB": (64 << 20, 1)}
+# Bytes, how many calls make one sample, and the target for two ranks.
+SIZES = {"4 KiB": (4 << 10, 50, 10), "1 MiB": (1 << 20, 10, 3), "64 MiB": (64 << 20, 1, 3)}
 
 
 def contender(
@@ -38,36 +33,31 @@ def contender(
     return sample
 
 
-def measure(rank: int, ranks: int, meeting_place: str) -> None:
+def run_rank(rank: int, ranks: int, meeting_place: str, figures) -> None:
     torch.set_num_threads(1)
     torch.npu.set_device(rank)
     dist.init_process_group("hccl", f"file://{meeting_place}", rank=rank, world_size=ranks)
     gloo = dist.new_group(backend="gloo")
-    rows = []
-    for label, (size, calls) in SIZES.items():
+    for label, (size, calls, target) in SIZES.items():
         contenders = {
-            "gloo": contender(torch.empty(size // 4), calls, gloo),
             "hccl": contender(torch.empty(size // 4, device="npu"), calls, None),
+            "gloo": contender(torch.empty(size // 4), calls, gloo),
         }
-        timings = race(contenders, rounds=15, warm_up=2)
-        slow, fast = (timings[name].median / calls * 1e6 for name in contenders)
-        rows.append([label, f"{slow:,.0f}", f"{fast:,.0f}", f"{slow / fast:.1f}x"])
-    if rank == 0:
-        columns = ["size", "gloo, median µs", "hccl, median µs", "speed-up"]
-        report(f"all_reduce of float32, {ranks} ranks", columns, rows, on=runtime.describe())
+        ours, theirs = (time / calls for time in race(contenders, rounds=16, warm_up=2).values())
+        if rank == 0:
+            case = f"{label}, {ranks} ranks"
+            figures.put(Figure(case, "gloo", ours, theirs, target if ranks == 2 else None))
     dist.destroy_process_group()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
-    runtime.require()
+def measure() -> Iterator[Figure]:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    for ranks in parser.parse_args().ranks:
+    figures = processes.SimpleQueue()
+    for ranks in (2, 4):
+        devices(ranks)
         with tempfile.TemporaryDirectory() as directory:
-            arguments = (ranks, f"{directory}/store")
-            torch.multiprocessing.start_processes(measure, arguments, ranks, start_method="fork")
-
-
-if __name__ == "__main__":
-    main()
+            arguments = (ranks, f"{directory}/store", figures)
+            torch.multiprocessing.start_processes(
+                run_rank, arguments, ranks, start_method="forkserver"
+            )
+        yield from (figures.get() for _ in SIZES)

@@ -1,18 +1,14 @@
-"""A training step under `npu_strategy.DataParallel`, against its peers.
-
-NPU_STRATEGY_CONFIG=sim python -m benchmarks.data_parallel
-"""
+"""A training step on two devices with the engine of `npu_dp`."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 import npu_strategy
-from benchmarks.harness import keep_freed_memory, race, report
-from npu_strategy import runtime
+from benchmarks.harness import Figure, devices, race
 
 DEVICES = [0, 1]
 
@@ -45,7 +41,7 @@ def check_against_one_device(models: list[nn.Module], batch: Tensor) -> None:
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
-def overhead() -> None:
+def overhead() -> Iterator[Figure]:
     plain = stack_of_layers(100, 16).to("npu:0")
     batch = torch.randn(32, 16, device="npu:0")
     models = {
@@ -55,16 +51,12 @@ def overhead() -> None:
     }
     check_against_one_device(list(models.values()), batch)
     times = race({name: stepper(model, batch) for name, model in models.items()}, rounds=60)
-    one, stock = times["one device"].median, times["torch.nn.DataParallel"].median
-    rows = [
-        (name, time, f"{time.median / one:.2f}x", f"{stock / time.median:.2f}x")
-        for name, time in times.items()
-    ]
-    columns = ("", "Step", "Time over one device's", "Speed over torch.nn.DataParallel's")
-    report("200 tiny tensors, 2 devices", columns, rows, runtime.describe())
+    one, stock, ours = times.values()
+    yield Figure("200 tiny tensors", "torch.nn.DataParallel", ours, stock, 1.5)
+    yield Figure("200 tiny tensors", "one device", ours, one)
 
 
-def scaling() -> None:
+def throughput() -> Figure:
     plain = stack_of_layers(4, 512)
     batch = torch.randn(4096, 512, device="npu:0")
     ours = npu_strategy.DataParallel(copy.deepcopy(plain), DEVICES)
@@ -81,39 +73,12 @@ def scaling() -> None:
         for future in [pool.submit(half) for pool, half in zip(pools, halves, strict=True)]:
             future.result()
 
-    times = race(
-        {
-            "two independent threads": independently,
-            "npu_strategy.DataParallel": stepper(ours, batch),
-        }
-    )
-    best = times["two independent threads"].median
-    rows = [(name, time, f"{best / time.median:.0%}") for name, time in times.items()]
-    title = "Compute-bound, 2 devices of one thread each"
-    report(title, ("", "Step", "Throughput"), rows, runtime.describe())
+    times = race({"ours": stepper(ours, batch), "theirs": independently})
+    return Figure("compute-bound", "two independent threads", **times, target=0.9)
 
 
-def memory() -> None:
-    model = npu_strategy.DataParallel(stack_of_layers(4, 64), DEVICES)
-    step = stepper(model, torch.randn(32, 64, device="npu:0"))
-    rows = []
-    for count in range(1, 1001):
-        step()
-        if count in (10, 100, 1000):
-            measures = (torch.npu.memory_allocated, torch.npu.memory_reserved)
-            rows.append([count, *(measure(index) for measure in measures for index in DEVICES)])
-    names = [f"{kind} on npu:{index}" for kind in ("Allocated", "Reserved") for index in DEVICES]
-    report("Bytes of device memory", ("Steps", *names), rows, runtime.describe())
-
-
-def main() -> None:
-    keep_freed_memory()
-    runtime.start()
+def measure() -> Iterator[Figure]:
+    devices(len(DEVICES))
     torch.set_num_threads(1)
-    memory()
-    overhead()
-    scaling()
-
-
-if __name__ == "__main__":
-    main()
+    yield from overhead()
+    yield throughput()

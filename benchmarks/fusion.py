@@ -1,13 +1,11 @@
 """Fused kernels on CPU tensors, beside the same operators in eager torch and under Inductor."""
 
-import argparse
 import itertools
 import statistics
-import time
 
 import torch
 
-from benchmarks.harness import keep_freed_memory, race, report
+from benchmarks.harness import Figure, race, seconds
 from npu_strategy import fusion
 
 ROWS, COLUMNS = 4096, 1024
@@ -87,34 +85,19 @@ def build(builder):
     return fusion.kernel(dyn_shape=True)(builder)
 
 
-def seconds(function, *arguments):
-    start = time.perf_counter()
-    function(*arguments)
-    return time.perf_counter() - start
-
-
-def throughput(eager, builder, make_inputs, rounds):
+def throughput(name, eager, builder, make_inputs):
     inputs = make_inputs(ROWS, COLUMNS)
     fused, compiled = build(builder), torch.compile(eager, dynamic=False)
     torch.testing.assert_close(fused(*inputs), eager(*inputs))
     torch.testing.assert_close(compiled(*inputs), eager(*inputs))
-    # Each contender finds the cache as the one before left it, so both orders are timed.
     contenders = {
         "eager": lambda: eager(*inputs),
-        "inductor": lambda: compiled(*inputs),
+        "Inductor": lambda: compiled(*inputs),
         "fused": lambda: fused(*inputs),
     }
-    runs = [race(dict(order), rounds=rounds) for order in _both_ways(contenders.items())]
-    times = {n: statistics.median(s for run in runs for s in run[n].samples) for n in contenders}
-    return [
-        *(f"{time * 1e3:.2f} ms" for time in times.values()),
-        f"{times['eager'] / times['fused']:.2f}x",
-        f"{times['inductor'] / times['fused']:.2f}x",
-    ]
-
-
-def _both_ways(items):
-    return list(items), list(items)[::-1]
+    times = race(contenders, rounds=80)
+    for peer, target in (("eager", 2), ("Inductor", 0.8)):
+        yield Figure(name, peer, times["fused"], times[peer], target)
 
 
 def latency(builder, make_inputs):
@@ -125,30 +108,13 @@ def latency(builder, make_inputs):
     fused(*small)
     shapes = itertools.product(range(2, 12), range(20, 40))
     fresh = [seconds(fused, *inputs) for inputs in [make_inputs(*shape) for shape in shapes]]
-    repeated = [seconds(fused, *small) for _ in range(200)]
-    return [f"{statistics.median(times) * 1e3:.3f} ms" for times in (built, fresh, repeated)]
+    return statistics.median(built), statistics.median(fresh)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
-    rounds = parser.parse_args().rounds
-    keep_freed_memory()
+def measure():
     torch.manual_seed(0)
-    on = f"CPU tensors, {torch.get_num_threads()} threads"
-    report(
-        f"{ROWS}x{COLUMNS} float32, medians",
-        ["kernel", "eager", "Inductor", "fused", "speed / eager", "speed / Inductor"],
-        [[name, *throughput(*case, rounds)] for name, case in CASES.items()],
-        on,
-    )
-    report(
-        "Latency, medians",
-        ["kernel", "build and first call", "call with a new shape", "call with a known shape"],
-        [[name, *latency(*case[1:])] for name, case in CASES.items()],
-        on,
-    )
-
-
-if __name__ == "__main__":
-    main()
+    for name, case in CASES.items():
+        yield from throughput(name, *case)
+    built, fresh = zip(*(latency(*case[1:]) for case in CASES.values()), strict=True)
+    yield Figure("build and first call, slowest kernel", "the budget", max(built), 5e-3, 1)
+    yield Figure("call with a new shape, slowest kernel", "the budget", max(fresh), 1e-4, 1)

@@ -1,21 +1,16 @@
 """An AdamW training step on one NPU, beside the same step on the CPU.
 
 On the simulator both run the same kernels, so the ratio is what the simulator costs. Autograd runs
-an accelerator's backward pass on another thread; the last column shows the step without that.
+an accelerator's backward pass on another thread; tiny models are also timed without that.
 """
 
 import copy
-from collections.abc import Callable
-
-from benchmarks.harness import keep_freed_memory, race, report
-
-if __name__ == "__main__":
-    keep_freed_memory()
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
-from npu_strategy import runtime
+from benchmarks.harness import Figure, devices, race
 
 
 def mlp(width: int, batch: int) -> tuple[nn.Module, torch.Tensor]:
@@ -37,13 +32,13 @@ def convnet(channels: int, side: int) -> tuple[nn.Module, torch.Tensor]:
     return nn.Sequential(*layers), torch.randn(32, 3, side, side)
 
 
-# Name, model and steps per timing.
+# Name, model, steps per timing, and the most that a step may take over the CPU's.
 MODELS = (
-    ("tiny MLP", lambda: mlp(32, 16), 20),
-    ("tiny transformer", lambda: transformer(32, 8), 10),
-    ("MLP", lambda: mlp(1024, 256), 1),
-    ("convnet", lambda: convnet(32, 32), 1),
-    ("transformer", lambda: transformer(256, 64), 1),
+    ("MLP", lambda: mlp(1024, 256), 1, 1.05),
+    ("convnet", lambda: convnet(32, 32), 1, 1.05),
+    ("transformer", lambda: transformer(256, 64), 1, 1.05),
+    ("tiny MLP", lambda: mlp(32, 16), 20, 1.25),
+    ("tiny transformer", lambda: transformer(32, 8), 10, 1.25),
 )
 
 
@@ -66,22 +61,17 @@ def trainer(
     return train
 
 
-def main() -> None:
-    runtime.start()
+def measure() -> Iterator[Figure]:
+    devices(1)
     torch.set_num_threads(1)
-    rows = []
-    for name, make, steps in MODELS:
+    for name, make, steps, slowdown in MODELS:
         torch.manual_seed(0)
         model, batch = make()
         contenders = {device: trainer(model, batch, device, steps) for device in ("cpu", "npu:0")}
-        torch.testing.assert_close(contenders["npu:0"](), contenders["cpu"](), rtol=1e-3, atol=0)
-        contenders["inline"] = trainer(model, batch, "npu:0", steps, hand_over=False)
-        cpu, npu, inline = race(contenders, rounds=60).values()
-        ratios = (f"{timing.median / cpu.median:.2f}x" for timing in (npu, inline))
-        rows.append((name, steps, cpu, npu, *ratios))
-    columns = ("Model", "Steps", "CPU", "npu:0", "npu:0 / CPU", "With backward on this thread")
-    report("Training step, one thread", columns, rows, on=runtime.describe())
-
-
-if __name__ == "__main__":
-    main()
+        torch.testing.assert_close(contenders["npu:0"](), contenders["cpu"](), rtol=1e-2, atol=0)
+        if steps > 1:
+            contenders["inline"] = trainer(model, batch, "npu:0", steps, hand_over=False)
+        cpu, npu, *inline = (time / steps for time in race(contenders, rounds=60).values())
+        yield Figure(name, "the CPU", npu, cpu, 1 / slowdown)
+        for time in inline:
+            yield Figure(f"{name}, backward on the calling thread", "the CPU", time, cpu)

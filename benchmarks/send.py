@@ -1,0 +1,63 @@
+"""Sending a tensor: from pickling until the other process has had it, dropped it and answered."""
+
+from collections.abc import Iterator
+from multiprocessing.reduction import ForkingPickler
+
+import torch
+
+from benchmarks.harness import Figure, Unavailable, devices, processes, race
+from npu_strategy import ipc
+
+SIZES = {"4 KiB": 4 << 10, "64 MiB": 64 << 20}
+
+
+def receive(connection) -> None:
+    while True:
+        check, pickled = connection.recv()
+        tensor = ForkingPickler.loads(pickled)
+        answer = tensor[-1].item() if check else None
+        del tensor
+        connection.send(answer)
+
+
+class ByTorchNpu:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+    def __reduce__(self):
+        from torch_npu.multiprocessing.reductions import _npu_reduce_tensor
+
+        return _npu_reduce_tensor(self.tensor)
+
+
+class Receiver:
+    def __init__(self) -> None:
+        self.connection, theirs = processes.Pipe()
+        processes.Process(target=receive, args=(theirs,), daemon=True).start()
+
+    def round_trip(self, message: object, check: bool = False) -> object:
+        self.connection.send((check, bytes(ForkingPickler.dumps(message))))
+        return self.connection.recv()
+
+    def time(self, message: object, rounds: int = 200) -> float:
+        """Contenders go one at a time, so that each pays for its own background work."""
+        assert self.round_trip(message, check=True) == 1
+        (time,) = race({"send": lambda: self.round_trip(message)}, rounds=rounds).values()
+        ipc.collect()
+        return time
+
+
+def ones(size: int) -> torch.Tensor:
+    return torch.ones(size // 4, device="npu:0")
+
+
+def measure() -> Iterator[Figure]:
+    devices(1)
+    receiver = Receiver()
+    times = {label: receiver.time(ones(size)) for label, size in SIZES.items()}
+    yield Figure("64 MiB", "4 KiB", times["64 MiB"], times["4 KiB"], 1)
+    if not hasattr(torch.UntypedStorage, "_share_npu_"):
+        raise Unavailable("the comparison with torch_npu needs torch-npu")
+    for label, size in SIZES.items():
+        theirs = Receiver().time(ByTorchNpu(ones(size)))
+        yield Figure(label, "torch_npu", times[label], theirs, 2)
