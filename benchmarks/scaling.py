@@ -58,4 +58,4 @@ def measure() -> Iterator[Figure]:
     receiver, tensor = Receiver(), ones(4096)
     assert receiver.round_trip(tensor, check=True) == 1
     yield repetition("10,000 sends", lambda: receiver.round_trip(tensor), 1000)
-    yield from compare("16 devices", 4, training(4), training(16, rows=128))
+    yield from compare("16 devices", 4, training(4, 40), training(16, 40, rows=128))

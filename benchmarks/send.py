@@ -1,5 +1,6 @@
 """Sending a tensor: from pickling until the other process has had it, dropped it and answered."""
 
+import contextlib
 from collections.abc import Iterator
 from multiprocessing.reduction import ForkingPickler
 
@@ -12,12 +13,13 @@ SIZES = {"4 KiB": 4 << 10, "64 MiB": 64 << 20}
 
 
 def receive(connection) -> None:
-    while True:
-        check, pickled = connection.recv()
-        tensor = ForkingPickler.loads(pickled)
-        answer = tensor[-1].item() if check else None
-        del tensor
-        connection.send(answer)
+    with contextlib.suppress(EOFError):
+        while True:
+            check, pickled = connection.recv()
+            tensor = ForkingPickler.loads(pickled)
+            answer = tensor[-1].item() if check else None
+            del tensor
+            connection.send(answer)
 
 
 class ByTorchNpu:
