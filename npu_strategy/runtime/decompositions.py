@@ -1,5 +1,6 @@
 """Operators that torch picks on an accelerator and the CPU lacks, built from ones that it has."""
 
+import inspect
 import warnings
 from collections.abc import Callable
 
@@ -26,10 +27,12 @@ def implement(operator: str, function: Callable[..., object]) -> None:
     """Serve an operator, and its derivative, with a function of differentiable operators."""
     namespace, name = operator.split("::")
     library = torch.library.Library(namespace, "IMPL")
+    # torch 2.7 overrides without being asked, and lacks the argument.
+    asks = "allow_override" in inspect.signature(library.impl).parameters
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")
         for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            library.impl(name, function, key, allow_override=True)
+            library.impl(name, function, key, **({"allow_override": True} if asks else {}))
     _libraries.append(library)
 
 

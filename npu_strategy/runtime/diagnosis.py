@@ -9,8 +9,8 @@ from npu_strategy.runtime.installation import Installation, Package
 
 # The oldest that torch-npu 2.7.1 is paired with, in its release candidate.
 OLDEST_CANN = (8, 2)
-# The simulator's kernels compile against torch's private C++ interfaces.
-OLDEST_SIMULATED_TORCH = (2, 13)
+# The built-in device compiles against torch's private C++ interfaces.
+OLDEST_BUILT_IN_TORCH = (2, 13)
 
 USE_THE_SIMULATOR = (
     "To run on simulated devices instead, set NPU_STRATEGY_CONFIG=sim or call "
@@ -51,8 +51,10 @@ def diagnose(runtime: str) -> Findings:
     installed = Installation.find()
     problems = _package_problems(installed)
     if runtime == "sim":
-        lane = Lane.VENDOR if installed.torch_npu else Lane.BUILT_IN
-        return Findings(lane, installed, None, (*problems, *_simulator_problems(installed.torch)))
+        if installed.torch_npu:
+            return Findings(Lane.VENDOR, installed, None, tuple(problems))
+        problems += _built_in_problems(installed.torch)
+        return Findings(Lane.BUILT_IN, installed, None, tuple(problems))
     toolkit = cann.find_cann()
     if installed.torch_npu is None:
         version = ".".join(map(str, installed.torch.series)) if installed.torch else "2.13"
@@ -88,14 +90,14 @@ def _package_problems(installed: Installation) -> list[Problem]:
     return problems
 
 
-def _simulator_problems(torch: Package | None) -> list[Problem]:
-    if torch is None or torch.series >= OLDEST_SIMULATED_TORCH:
+def _built_in_problems(torch: Package | None) -> list[Problem]:
+    if torch is None or torch.series >= OLDEST_BUILT_IN_TORCH:
         return []
-    oldest = ".".join(map(str, OLDEST_SIMULATED_TORCH))
+    oldest = ".".join(map(str, OLDEST_BUILT_IN_TORCH))
     return [
         Problem(
-            f"The simulator needs torch {oldest} or newer, and this is torch {torch.version}.",
-            "Upgrade torch. Real NPUs work with older releases too.",
+            f"The built-in device needs torch {oldest} or newer, and this is {torch.version}.",
+            "Upgrade torch, or install the matching torch-npu, which runs on the simulator too.",
         )
     ]
 

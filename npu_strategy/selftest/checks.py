@@ -1,6 +1,5 @@
 """The checks. Each takes the devices, and raises if its part of the contract does not hold."""
 
-import contextlib
 import copy
 import gc
 from collections.abc import Callable, Sequence
@@ -128,8 +127,11 @@ def memory_is_counted_and_running_out_is_recoverable(devices: Devices) -> None:
     grown = memory.stats(device)["allocated_bytes.all.current"] - before
     _require(grown >= size, f"{size} bytes were counted as {grown}")
     capacity = torch.get_device_module("npu").get_device_properties(device).total_memory
-    with contextlib.suppress(torch.OutOfMemoryError):
+    try:
         torch.empty(2 * capacity, dtype=torch.uint8, device=device)
+    except RuntimeError as error:  # torch-npu 2.7.1 raises no OutOfMemoryError.
+        _require("out of memory" in str(error), str(error))
+    else:
         raise AssertionError("twice the device's memory could be allocated")
     _expect(block.fill_(3)[:4], torch.full((4,), 3, dtype=torch.uint8), device)
 

@@ -54,7 +54,7 @@ def test_from_the_wheel_and_after_an_upgrade_to_a_cuda_build_of_torch(environmen
 
 
 def test_with_the_oldest_declared_dependencies(environment, wheel):
-    """All but torch, whose oldest release the simulator does not serve."""
+    """All but torch, whose oldest release has no CPU build on PyPI."""
     declared = [line for line in metadata.requires("npu-strategy") if "extra" not in line]
     floors = filter(None, (re.match(r"(?!torch>)([\w-]+).*>=([\d.]+)", line) for line in declared))
     oldest = {floor[1]: floor[2] for floor in floors}

@@ -85,7 +85,7 @@ def test_a_named_config_stops_the_import_of_torch_before_it_can_abort(machine):
     assert "CUDA build" in result.stderr
 
 
-def test_the_simulator_says_which_torch_it_needs(machine):
+def test_the_built_in_device_says_which_torch_it_needs(machine):
     (problem,), _ = problems("sim", **machine(torch="2.7.1", torch_npu=None))
     assert "needs torch 2.13 or newer" in problem
 

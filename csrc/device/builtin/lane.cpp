@@ -55,6 +55,9 @@ class BuiltInLane final : public Lane {
  public:
   void* submitted_stream() override { return current_stream(current_device()).handle; }
   c10::Allocator* allocator() override { return device_allocator(); }
+  const at::Generator& generator(c10::DeviceIndex device) override {
+    return default_generator(device);
+  }
 
   void transfer(const at::Tensor& to, const at::Tensor& from, bool non_blocking) override {
     // Between devices torch_npu waits for both streams, too.

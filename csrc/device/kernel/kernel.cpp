@@ -1,7 +1,6 @@
 #include "device/kernel/kernel.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
@@ -96,10 +95,9 @@ bool is_generator(const c10::Argument& argument) { return argument.name() == "ge
 at::Generator host_generator(const c10::IValue& given, c10::Device device) {
   constexpr uint64_t kOffsetStep = 4;
   constexpr uint64_t kOddMixer = 0x9E37'79B9'7F4A'7C15;
-  at::Generator source =
-      given.isGenerator() && given.toGenerator().defined()
-          ? given.toGenerator()
-          : at::detail::getPrivateUse1Hooks().getDefaultGenerator(device.index());
+  at::Generator source = given.isGenerator() && given.toGenerator().defined()
+                             ? given.toGenerator()
+                             : lane().generator(device.index());
   TORCH_CHECK(source.device().type() == kNpu,
               "Expected a 'npu' device type for generator but found '", source.device().type(),
               "'");

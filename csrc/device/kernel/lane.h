@@ -6,7 +6,8 @@
 
 namespace at {
 class Tensor;
-}
+struct Generator;
+}  // namespace at
 
 namespace npu::device {
 
@@ -20,6 +21,7 @@ class Lane {
   virtual void* submitted_stream() = 0;
   // Allocates for that stream.
   virtual c10::Allocator* allocator() = 0;
+  virtual const at::Generator& generator(c10::DeviceIndex device) = 0;
   // Copies between contiguous tensors of one shape and dtype that are on different devices.
   virtual void transfer(const at::Tensor& to, const at::Tensor& from, bool non_blocking) = 0;
   // Throws unless the tensor's bytes are laid out as its strides say.
