@@ -92,7 +92,7 @@ def current_stream(device: int) -> Any:
     and if the device is open, any backward pass aborts the process.
     """
     with _npu().device(device):
-        return _npu().current_stream()
+        return _npu().current_stream(device)
 
 
 def checked_stream(stream: object) -> Any:
