@@ -20,7 +20,7 @@ class Stripes(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         label = index % 4
         image = torch.randn(4, 64)
-        image[label] += 0.5
+        image[label] += 1
         return image, label
 
 

@@ -42,6 +42,7 @@ class ipc:
     class Hold:
         handle: ipc.Handle
         own: bool
+        pending: bool
         origin: ipc.Handle | None
         key: bytes
         def __init__(self, handle: ipc.Handle) -> None: ...

@@ -60,6 +60,7 @@ void bind_hold(py::module_& ipc) {
       .def(py::init<const Handle&>(), py::arg("handle"), WithoutGil())
       .def_property_readonly("handle", [](const Hold& hold) { return hold.handle(); })
       .def_property_readonly("own", &Hold::own)
+      .def_property_readonly("pending", &Hold::pending)
       .def_property_readonly("origin", &Hold::origin)
       .def_property_readonly("key", [](const Hold& hold) { return py::bytes(hold.key()); })
       .def("producer_alive", &Hold::producer_alive)

@@ -27,7 +27,8 @@ class Stack:
 def collate_lazily(samples: Any) -> Any:
     """torch's ``default_collate``, with a :class:`Stack` in place of each large tensor."""
     functions = dict(stock.default_collate_fn_map)
-    if functions[torch.Tensor] is stock.collate_tensor_fn:
+    # A function that the user has registered may compute with what it has had collated.
+    if all(getattr(f, "__module__", None) == stock.__name__ for f in functions.values()):
         functions[torch.Tensor] = _stack
     return stock.collate(samples, collate_fn_map=functions)
 
@@ -41,7 +42,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 def take_apart(batch: object, *, within_process: bool = False) -> tuple[bytes, list[Any]]:
     """The batch pickled without its leaves, and those: tensors and stacks.
 
-    Within a process, classes and functions are leaves too, since not all of them can be pickled.
+    Within a process, so are classes, functions and whatever else may not be picklable.
     """
     file = io.BytesIO()
     pickler = _Pickler(file, within_process)
@@ -78,6 +79,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, within_process: bool) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.leaves: list[Any] = []
+        self._within_process = within_process
         self._kinds: tuple[type, ...] = (torch.Tensor, Stack)
         if within_process:
             self._kinds += (type, types.FunctionType)
@@ -88,10 +90,20 @@ class _Pickler(pickle.Pickler):
             self._for_the_host.add(id(obj.batch_sizes))
         elif id(obj) in self._for_the_host:
             return pickle.loads, (pickle.dumps(obj),)
-        elif isinstance(obj, self._kinds) and obj is not _leaf:
-            self.leaves.append(obj)
-            return _leaf, (len(self.leaves) - 1,)
+        elif obj is _leaf:
+            pass
+        elif isinstance(obj, self._kinds):
+            return self._set_aside(obj)
+        elif self._within_process:
+            try:
+                return obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            except Exception:
+                return self._set_aside(obj)
         return NotImplemented
+
+    def _set_aside(self, obj: object) -> tuple[Any, ...]:
+        self.leaves.append(obj)
+        return _leaf, (len(self.leaves) - 1,)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -12,7 +12,7 @@ import torch
 
 from npu_strategy import _C, runtime
 from npu_strategy.data import _batches
-from npu_strategy.ipc._memory import padded
+from npu_strategy.ipc._memory import open_device, padded
 
 
 class Grant(NamedTuple):
@@ -114,6 +114,6 @@ def _map(handle: _C.ipc.Handle) -> _C.ipc.Hold:
             "ASCEND_RT_VISIBLE_DEVICES or the configuration's `devices` hides from its producer."
         )
     if torch.get_device_module("npu").is_initialized():
-        runtime.current_stream(device)  # then torch must know every device that is open
+        open_device(device)
     hold.map(device)
     return hold

@@ -15,7 +15,7 @@ import torch
 from npu_strategy import _C, runtime
 from npu_strategy.data import _batches
 from npu_strategy.data._delivery import Grant, Parcel, Placed
-from npu_strategy.ipc import _memory
+from npu_strategy.ipc import _memory, _patches
 from npu_strategy.ipc._tensors import view_of
 
 # A loop holds two batches as it takes the next, and Lightning and Accelerate read one ahead.
@@ -47,11 +47,13 @@ class _Loan:
 
     def __init__(self, ring: Ring, buffer: _Buffer, stream: Any) -> None:
         self._ring = weakref.ref(ring)
-        self._returning = buffer, stream
+        self._buffer = buffer
+        #: The one that the batch was delivered on, and those given to ``record_stream``.
+        self.streams = [stream]
 
     def __del__(self) -> None:
         if (ring := self._ring()) is not None:
-            ring.returned.append(self._returning)
+            ring.returned.append((self._buffer, self.streams))
 
 
 class Ring:
@@ -62,13 +64,14 @@ class Ring:
 
     def __init__(self, device: torch.device, sizing: Sizing) -> None:
         runtime.start()
+        _patches.watch_record_stream()
         self._device = torch.device("npu", runtime.npu_index(device))
         self._sizing = sizing
         self._numbers = itertools.count()
         self._granted: dict[int, _Buffer] = {}
         self._lent = 0
         #: Any thread may add to it, at any time.
-        self.returned: deque[tuple[_Buffer, Any]] = deque()
+        self.returned: deque[tuple[_Buffer, list[Any]]] = deque()
         # Oldest first, with the events that must come before a buffer is written again.
         self._resting: deque[tuple[_Buffer, list[Any]]] = deque()
 
@@ -104,10 +107,11 @@ class Ring:
             if not isinstance(leaf, Placed):
                 leaves.append(pickle.loads(leaf).to(self._device))
                 continue
-            if buffer is None:
+            if buffer is None or loan is None:
                 tensor = _on_host(leaf, parcel.overflow).to(self._device)
             else:
                 memory = buffer.memory.part(leaf.offset, leaf.size, loan)
+                memory.streams = loan.streams
                 tensor = view_of(memory, leaf.dtype, leaf.shape, _strides(leaf.shape))
                 if self._lent > _MOST_LENT:
                     tensor = tensor.clone()
@@ -116,10 +120,11 @@ class Ring:
 
     def _take_back(self) -> None:
         while self.returned:
-            buffer, delivered_on = self.returned.popleft()
-            current = runtime.current_stream(self._device.index)
-            streams = [current] if current == delivered_on else [current, delivered_on]
-            self._resting.append((buffer, [stream.record_event() for stream in streams]))
+            buffer, streams = self.returned.popleft()
+            streams.append(runtime.current_stream(self._device.index))
+            # Not a set: hashing one of torch_npu's streams waits for its task queue.
+            distinct = {(stream.device_index, stream.stream_id): stream for stream in streams}
+            self._resting.append((buffer, [stream.record_event() for stream in distinct.values()]))
             self._lent -= 1
 
     def _rested(self) -> _Buffer | None:

@@ -70,7 +70,7 @@ class Server:
                 served += 1
             farewell = Says.DISMISSED, "has served all its epochs"
         except Exception:
-            farewell = Says.ERROR, ExceptionWrapper(where="in the producer of a SharedLoader")
+            farewell = Says.ERROR, _current_error("in the producer of a SharedLoader")
             raise
         finally:
             self._listener.close()
@@ -128,7 +128,7 @@ class Server:
             peer.outbox.put((Says.BATCH, peer.courier.deliver(packed, peer.grants.popleft())))
         except RuntimeError:
             # Most likely it has just died or left. In any case the others need not suffer.
-            error = ExceptionWrapper(where="while a SharedLoader's producer was delivering")
+            error = _current_error("while a SharedLoader's producer was delivering")
             self._drop(peer, (Says.ERROR, error))
 
     def _listen(self, timeout: float | None) -> bool:
@@ -181,8 +181,16 @@ class Server:
         self._closing = [outbox for outbox in (*self._closing, peer.outbox) if not outbox.closed]
 
 
+def _current_error(where: str) -> ExceptionWrapper:
+    error = ExceptionWrapper(where=where)
+    # A consumer may be another program, which cannot import the class. The text still names it.
+    if error.exc_type.__module__ != "builtins":
+        error.exc_type = RuntimeError
+    return error
+
+
 def _length_of(loader: Any) -> int | None:
     try:
         return len(loader)
-    except TypeError:
+    except (TypeError, NotImplementedError):
         return None

@@ -96,7 +96,8 @@ class SharedLoader:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        self._join()
+        if (membership := self._join()).poll():
+            self._hear(membership)  # raises how the producer ended: another may have its name now
         ring = Ring(self.device, self._sizing)
         if (connection := _sockets.connect(self.name)) is None:
             raise self._ended()
@@ -127,9 +128,9 @@ class SharedLoader:
         """A copy is another consumer."""
         return {**self.__dict__, "_membership": None}
 
-    def _join(self) -> None:
+    def _join(self) -> Connection:
         if self._membership is not None and not self._membership.closed:
-            return
+            return self._membership
         deadline = time.monotonic() + self._wait
         while (connection := _sockets.connect(self.name)) is None:
             if time.monotonic() >= deadline:
@@ -142,6 +143,7 @@ class SharedLoader:
         _tell(connection, Says.MEMBER, self._identity)
         self._length = self._hear(connection)
         self._membership = connection
+        return connection
 
     def _hear(self, connection: Connection) -> Any:
         try:

@@ -19,6 +19,9 @@ from npu_strategy import _C
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.02
+# The thread lets what is dropped pile up this far. All of that shares one wait for the device, and
+# a message that comes meanwhile finds its segment still mapped.
+_LINGER_SECONDS, _LINGER_BYTES = 0.01, 256 * 2**20
 # With few messages out, looking at all of them is cheaper than waiting for the thread to do so.
 _FEW_MESSAGES = 32
 
@@ -29,12 +32,35 @@ class _Message(NamedTuple):
     standing: bool
 
 
+class _Backlog:
+    """What has been dropped. `__del__` may interrupt any code, so this takes no lock."""
+
+    def __init__(self) -> None:
+        self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.overflows: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._dropped: deque[tuple[int, object]] = deque()
+        # Only a hint, so a race on these does no harm.
+        self._addresses: set[int] = set()
+        self._room = _LINGER_BYTES
+
+    def add(self, device: int, resource: object, address: int, size: int) -> None:
+        self._dropped.append((device, resource))
+        self.wakeups.put(None)
+        if address not in self._addresses:
+            self._addresses.add(address)
+            self._room -= size
+            if self._room < 0:
+                self.overflows.put(None)
+
+    def take(self) -> list[tuple[int, object]]:
+        self._addresses, self._room = set(), _LINGER_BYTES
+        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+
+
 # By slot of this process's ledger.
 _sent: dict[int, _Message] = {}
 _sent_lock = threading.Lock()
-# `__del__` may interrupt any code, so these two take no lock.
-_dropped: deque[tuple[int, object]] = deque()
-_wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+_backlog = _Backlog()
 _release_lock = threading.Lock()
 _thread: threading.Thread | None = None
 _exiting = False
@@ -43,14 +69,14 @@ _exiting = False
 class InUse(Generic[T]):
     """A resource that is let go only after all the work that its device has queued by then."""
 
-    def __init__(self, device: int, resource: T) -> None:
+    def __init__(self, device: int, resource: T, address: int, size: int) -> None:
         self.device = device
         self.resource = resource
+        self._extent = address, size
         watch()
 
-    def __del__(self, dropped: Any = _dropped, wakeups: Any = _wakeups) -> None:
-        dropped.append((self.device, self.__dict__.pop("resource")))
-        wakeups.put(None)
+    def __del__(self, backlog: _Backlog = _backlog) -> None:
+        backlog.add(self.device, self.__dict__.pop("resource"), *self._extent)
 
 
 def send(kept: object, publish: Callable[[], _C.ipc.Handle], standing: bool) -> _C.ipc.Handle:
@@ -61,7 +87,7 @@ def send(kept: object, publish: Callable[[], _C.ipc.Handle], standing: bool) -> 
     with _sent_lock:
         handle = publish()
         if not _sent:
-            _wakeups.put(None)
+            _backlog.wakeups.put(None)
         _sent[handle.slot] = _Message(handle, kept, standing)
     return handle
 
@@ -106,7 +132,7 @@ def _forget_released() -> bool:
 def _release_dropped() -> bool:
     npu = torch.get_device_module("npu")
     with _release_lock:
-        dropped = [_dropped.popleft() for _ in range(len(_dropped))]
+        dropped = _backlog.take()
         for device in {device for device, _ in dropped}:
             # A failed device runs nothing more, and keeps its error for the user's next call.
             with contextlib.suppress(RuntimeError):
@@ -120,13 +146,19 @@ def _release_dropped() -> bool:
 
 def _work() -> None:
     while True:
-        with contextlib.suppress(queue.Empty):
-            _wakeups.get(timeout=_POLL_SECONDS if _sent else None)
-            while True:
-                _wakeups.get_nowait()
+        _await(_backlog.wakeups, _POLL_SECONDS if _sent else None)
+        _await(_backlog.overflows, _LINGER_SECONDS)
         if _exiting:
             return
-        collect()
+        _forget_released()
+        _release_dropped()
+
+
+def _await(signals: queue.SimpleQueue[None], timeout: float | None) -> None:
+    with contextlib.suppress(queue.Empty):
+        signals.get(timeout=timeout)
+        while True:
+            signals.get_nowait()
 
 
 def _at_exit() -> None:
@@ -137,7 +169,7 @@ def _at_exit() -> None:
         # It waits for the children, which may have our tensors, but would do so too late.
         multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     _exiting = True
-    _wakeups.put(None)
+    _backlog.wakeups.put(None)
     assert _thread is not None
     _thread.join(timeout=10)
     _C.ipc.begin_exit()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import mmap
 import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import torch
 
@@ -26,6 +28,21 @@ _lock = threading.RLock()
 _slabs: dict[int, tuple[weakref.ref[InUse[_C.ipc.Segment]], int]] = {}
 
 
+class UnmovableError(RuntimeError):
+    """CANN cannot export a storage where it is, and torch cannot move it."""
+
+    def __init__(self, expandable: bool) -> None:
+        super().__init__(expandable)
+        #: It lies in an expandable segment of torch_npu's.
+        self.expandable = expandable
+
+    def __str__(self) -> str:
+        return (
+            "CANN cannot export this tensor's memory, and this version of torch cannot move a "
+            "storage. Allocate the tensor with npu_strategy.ipc.empty()."
+        )
+
+
 @dataclass(eq=False)
 class Memory:
     """Bytes that stay where they are for as long as this object lasts."""
@@ -41,6 +58,8 @@ class Memory:
     key: bytes = b""
     #: Set if they are another process's.
     hold: InUse[_C.ipc.Hold] | None = None
+    #: If set, ``record_stream`` adds to it.
+    streams: list[Any] | None = None
     _storage: weakref.ref[torch.UntypedStorage] | None = field(default=None, init=False)
 
     def part(self, offset: int, size: int, keeper: object) -> Memory:
@@ -77,6 +96,12 @@ class Memory:
             )
 
         return _lifetimes.send(self, publish, standing=stream is None)
+
+
+@functools.cache
+def open_device(device: int) -> None:
+    """Call before the core opens it: torch must know every device that is open."""
+    runtime.current_stream(device)
 
 
 def padded(size: int) -> int:
@@ -122,10 +147,10 @@ def exportable(tensor: torch.Tensor) -> Memory:
                 "Cannot share a tensor whose memory belongs to another library. Send a clone."
             )
         segment = _C.segment_of(storage.device.index, storage.data_ptr())
-        if segment is None:
-            return _from_torch_npu(storage) or _moved(storage)
-        if any(number % mmap.PAGESIZE for number in segment):
-            return _moved(storage)
+        if segment is None and hasattr(storage, "_share_npu_"):
+            return _from_torch_npu(storage) or _moved(storage, expandable=True)
+        if segment is None or any(number % mmap.PAGESIZE for number in segment):
+            return _moved(storage, expandable=False)
         return _in_place(storage, *segment)
 
 
@@ -136,17 +161,14 @@ def _in_place(storage: torch.UntypedStorage, base: int, segment_size: int) -> Me
     # The block goes to a storage that only we have, so that `resize_` cannot free it.
     keeper = _storage_at(device, address, size)
     storage._swap_data_ptr_(keeper)
-    memory = Memory(device, address, size, InUse(device, keeper), base, segment_size)
+    memory = Memory(device, address, size, InUse(device, keeper, address, size), base, segment_size)
     memory.adopt(storage)
     return memory
 
 
-def _moved(storage: torch.UntypedStorage) -> Memory:
+def _moved(storage: torch.UntypedStorage, *, expandable: bool) -> Memory:
     if not hasattr(storage, "_swap_data_ptr_"):
-        raise RuntimeError(
-            "CANN cannot export this tensor's memory, and this version of torch cannot move a "
-            "storage. Allocate the tensor with npu_strategy.ipc.empty()."
-        )
+        raise UnmovableError(expandable)
     memory = allocate(storage.device.index, storage.nbytes())
     torch.get_device_module("npu").synchronize(memory.device)
     _C.ipc.copy(memory.device, memory.address, storage.data_ptr(), memory.size)
@@ -170,30 +192,30 @@ class _TorchNpuCounter:
 
 def _from_torch_npu(storage: torch.UntypedStorage) -> Memory | None:
     """Takes the key of a block in torch_npu's caching allocator. The rest is done by our ledger."""
-    if not hasattr(storage, "_share_npu_"):
-        return None
-    device, handle, size, offset, file, slot, *_ = storage._share_npu_()
-    counter = InUse(device, _TorchNpuCounter(file, slot))
+    device, handle, size, offset, file, slot, *_ = cast(Any, storage)._share_npu_()
+    address = storage.data_ptr()
+    counter = InUse(device, _TorchNpuCounter(file, slot), address, size)
     # A version, the kind of segment, and the key. An expandable segment has no key.
     if handle[:2] != b"\1c":
         return None
-    address, key = storage.data_ptr(), handle[2:].partition(b"\0")[0]
+    key = handle[2:].partition(b"\0")[0]
     memory = Memory(device, address, size, counter, base=address - offset, key=key)
     memory.adopt(storage)
     return memory
 
 
 def _new_segment(device: int, size: int) -> InUse[_C.ipc.Segment]:
-    runtime.current_stream(device)  # torch must know every device that is open
+    open_device(device)
     try:
-        return InUse(device, _C.ipc.Segment(device, size))
+        segment = _C.ipc.Segment(device, size)
     except _C.OutOfMemory:
         _lifetimes.collect()
         torch.get_device_module("npu").empty_cache()
-    try:
-        return InUse(device, _C.ipc.Segment(device, size))
-    except _C.OutOfMemory as error:
-        raise torch.OutOfMemoryError(str(error)) from None
+        try:
+            segment = _C.ipc.Segment(device, size)
+        except _C.OutOfMemory as error:
+            raise torch.OutOfMemoryError(str(error)) from None
+    return InUse(device, segment, segment.base, segment.size)
 
 
 def _storage_at(device: int, address: int, size: int) -> torch.UntypedStorage:

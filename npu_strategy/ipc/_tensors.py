@@ -67,32 +67,31 @@ class Handle:
     def _opened(self, device: Device | None, *, copy: bool) -> torch.Tensor:
         message = None if self._message is None else _C.ipc.Handle(self._message)
         self._check_fits(message.size if message else 0)
-        runtime.require()
-        if device is None:
-            device = index_of_physical(
-                message.physical_device if message else self._physical_device
-            )
         runtime.start()
-        index = runtime.npu_index(device)
+        if device is None:
+            index = index_of_physical(message.physical_device if message else self._physical_device)
+        else:
+            index = runtime.npu_index(device)
         if message is None:
             return torch.empty_strided(
                 self._shape, self._stride, dtype=self._dtype, device=torch.device("npu", index)
             )
-        stream = runtime.current_stream(index)
+        _memory.open_device(index)
         hold = _C.ipc.Hold(message)
         source = hold if hold.origin is None else _C.ipc.Hold(hold.origin)
         view = view_of(
             _memory_of(source, index), self._dtype, self._shape, self._stride, self._offset
         )
         if not copy:
-            hold.block(index, runtime.raw_stream(stream))
+            if hold.pending:
+                hold.block(index, runtime.raw_stream(runtime.current_stream(index)))
             hold.mark_read()
             return view
         # On the host: a stream that waits for a process that then dies takes its device down.
         hold.synchronize(index)
         hold.mark_read()
         copied = view.clone()
-        stream.synchronize()
+        runtime.current_stream(index).synchronize()
         if not source.producer_alive():
             raise HandleError("A loader's worker ended while its batch was being copied.")
         return copied
@@ -233,6 +232,6 @@ def _memory_of(hold: _C.ipc.Hold, device: int) -> Memory:
             except HandleError:
                 _lifetimes.collect()  # a tensor that was dropped may still have the segment mapped
                 address = hold.map(device)
-            memory = Memory(device, address, message.size, None, hold=InUse(device, hold))
-            _received[identity] = memory
+            held = InUse(device, hold, address, message.size)
+            memory = _received[identity] = Memory(device, address, message.size, None, hold=held)
         return memory

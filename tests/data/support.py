@@ -106,8 +106,13 @@ def assert_same(batch, expected, device):
         assert batch == expected
 
 
+def in_the_ring(batch):
+    return not batch.untyped_storage().resizable()
+
+
 def number_of(batch):
     """Of a batch of one sample of `Numbered`, after checking every byte."""
     assert batch.device.type == "npu"
-    (number,) = batch.cpu().unique().tolist()
-    return int(number)
+    least, most = batch.cpu().aminmax()
+    assert least == most
+    return int(least)

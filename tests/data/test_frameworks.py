@@ -1,16 +1,16 @@
 """Lightning and Accelerate build a loader again around their own sampler."""
 
+import json
+import uuid
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.data import DistributedSampler
 
-from npu_strategy.data import DataLoader
-from tests.data.support import Numbered, number_of
+from npu_strategy.data import DataLoader, SharedLoader
+from tests.data.support import Numbered, in_the_ring, number_of
 from tests.support.peers import Peer
-
-
-def in_the_ring(batch):
-    return not batch.untyped_storage().resizable()
 
 
 @pytest.mark.parametrize("made_in_a_hook", [False, True])
@@ -33,29 +33,43 @@ def test_lightning_injects_its_sampler(made_in_a_hook):
         assert seen[-1][1:] == (2, True)
 
 
-def test_a_trainer_takes_its_batches_from_the_ring(tmp_path):
+def fit(loader, directory, **options):
+    """What each rank's training steps saw in two epochs."""
     import pytorch_lightning as pl
 
+    from tests.data.recorder import Recorder
     from tests.lightning.support import make_trainer
 
-    seen = []
-
-    class Model(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(100, 1)
-
-        def training_step(self, batch):
-            seen.append((number_of(batch), batch.device.index, in_the_ring(batch)))
-            return self.layer(batch).sum()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1e-6)
-
-    loader = DataLoader(Numbered(8), num_workers=1, persistent_workers=True)
     with torch.npu.device(0):
-        make_trainer(pl, devices=[1], max_epochs=2, default_root_dir=tmp_path).fit(Model(), loader)
-    assert seen[8:] == [(number, 1, True) for number in range(8)]
+        trainer = make_trainer(pl, max_epochs=2, default_root_dir=directory, **options)
+        trainer.fit(Recorder(), loader)
+    return [json.loads(path.read_text()) for path in sorted(directory.glob("rank*.json"))]
+
+
+def test_a_trainer_takes_its_batches_from_the_ring(tmp_path):
+    loader = DataLoader(Numbered(8), num_workers=1, persistent_workers=True)
+    (seen,) = fit(loader, tmp_path, devices=[1])
+    assert seen[8:] == [[number, 1, True] for number in range(8)]
+
+
+def test_and_from_a_shared_loader(tmp_path):
+    name = uuid.uuid4().hex
+    with Peer() as producer, SharedLoader(name) as loader:
+        producer.begin(SharedLoader.serve, torch.utils.data.DataLoader(Numbered(8)), name)
+        (seen,) = fit(loader, tmp_path, devices=[1])
+    assert seen[8:] == [[number, 1, True] for number in range(8)]
+
+
+@pytest.mark.full
+def test_each_ddp_rank_gets_its_shard_on_its_device(tmp_path):
+    loader = DataLoader(Numbered(8), num_workers=1, persistent_workers=True)
+    with Peer(daemon=False) as launcher:
+        ranks = launcher(partial(fit, devices=2, strategy="npu_ddp_spawn"), loader, tmp_path)
+    assert [{(device, ring) for _, device, ring in seen[4:]} for seen in ranks] == [
+        {(0, True)},
+        {(1, True)},
+    ]
+    assert sorted(number for seen in ranks for number, _, _ in seen[4:]) == list(range(8))
 
 
 def shard_with_accelerate():

@@ -1,11 +1,13 @@
 import collections
 import pickle
 import random
+import threading
 
 import numpy as np
 import pytest
 import torch
 import torch.utils.data
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from npu_strategy import ipc, runtime
 from npu_strategy.data import DataLoader
@@ -13,6 +15,7 @@ from tests.data.support import (
     Growing,
     Mixed,
     Numbered,
+    Pair,
     Uneven,
     assert_same,
     collate_text,
@@ -93,6 +96,19 @@ def test_a_buffer_is_not_reused_before_the_trainers_stream_has_passed_it(side_st
     assert [copy.unique().item() for copy in copies] == list(range(24))
 
 
+def test_nor_before_a_stream_that_was_given_to_record_stream_has():
+    copies, side = [torch.empty(100).pin_memory() for _ in range(24)], torch.npu.Stream(0)
+    with simulator.slow_copies(0.03):
+        for copy, batch in zip(copies, DataLoader(Numbered(24), num_workers=1), strict=True):
+            side.wait_stream(torch.npu.current_stream())
+            with torch.npu.stream(side):
+                copy.copy_(batch[0], non_blocking=True)
+            batch[0].record_stream(side)
+        runtime.raw_stream(side)
+    side.synchronize()
+    assert [copy.unique().item() for copy in copies] == list(range(24))
+
+
 def test_an_early_break_spoils_neither_the_batch_nor_the_next_epoch():
     for persistent in (False, True):
         loader = DataLoader(Numbered(20), num_workers=2, persistent_workers=persistent)
@@ -131,12 +147,28 @@ def test_a_batch_that_cannot_travel_raises_instead_of_hanging():
         next(iter(DataLoader(Numbered(), num_workers=1, collate_fn=unpicklable)))
 
 
+def collate_doubled(pairs, *, collate_fn_map):
+    return 2 * collate([pair.image for pair in pairs], collate_fn_map=collate_fn_map)
+
+
+def register_collate_doubled(worker):
+    default_collate_fn_map[Pair] = collate_doubled
+
+
+def test_a_function_registered_with_default_collate_is_given_real_tensors():
+    pairs = [Pair(torch.ones(2**15), None)] * 2
+    (batch,) = DataLoader(pairs, 2, num_workers=1, worker_init_fn=register_collate_doubled)
+    assert_same(batch, torch.full((2, 2**15), 2.0), "npu:0")
+
+
 def test_without_workers_nothing_needs_to_be_picklable():
-    local = collections.namedtuple("local", "tensor function")
-    loader = DataLoader(Numbered(), collate_fn=lambda samples: local(samples[0], lambda: 5))
+    local = collections.namedtuple("local", "tensor others")
+    others = [lambda: 5, threading.Lock(), (n for n in "ab"), torch.int8]
+    loader = DataLoader(Numbered(), collate_fn=lambda samples: local(samples[0], others))
     with torch.npu.device(3):
         batch = next(iter(loader))
-    assert (type(batch), batch.tensor.device, batch.function()) == (local, torch.device("npu:3"), 5)
+    assert batch.tensor.device == torch.device("npu:3")
+    assert (type(batch), batch.others) == (local, others)
 
 
 def test_a_batch_can_be_sent_on_and_then_keeps_its_buffer():

@@ -80,15 +80,17 @@ def mixed_batches():
 
 def serve_mixed(name):
     torch.multiprocessing.set_start_method("fork", force=True)
-    return SharedLoader.serve(mixed_batches(), name, epochs=1)
+    return SharedLoader.serve(mixed_batches(), name, epochs=2)
 
 
 def test_nested_batches_of_a_loader_with_workers_and_no_more_epochs_than_are_served(name, peers):
     (producer,) = peers(1, daemon=False)
     producer.begin(serve_mixed, name)
     loader = SharedLoader(name)
-    assert_same(list(loader), list(mixed_batches()), "npu:0")
-    assert producer.result() == 1
+    stock = mixed_batches()
+    # The second epoch's worker is forked from a producer that has started CANN.
+    assert_same([list(loader), list(loader)], [list(stock), list(stock)], "npu:0")
+    assert producer.result() == 2
     with pytest.raises(RuntimeError, match="has served all its epochs"):
         next(iter(loader))
 
@@ -156,6 +158,44 @@ def test_the_producers_exception_is_raised_in_the_consumer_too(name, peers):
         list(SharedLoader(name))
     with pytest.raises(KeyError):
         producer.result()
+
+
+class Failing:
+    def __len__(self):
+        raise NotImplementedError
+
+    def __iter__(self):
+        class LocalError(Exception):
+            pass
+
+        raise LocalError("no such shard")
+
+
+def serve_failing(name):
+    with contextlib.suppress(Exception):
+        SharedLoader.serve(Failing(), name)
+
+
+def test_so_is_one_whose_class_the_consumer_does_not_have(name, peers):
+    (producer,) = peers(1)
+    producer.begin(serve_failing, name)
+    with pytest.raises(RuntimeError, match="LocalError: no such shard"):
+        list(SharedLoader(name))
+
+
+def test_another_producer_does_not_take_over_unnoticed(name, peers):
+    first, second = peers(2)
+    first.begin(serve, name, {})
+    loader = SharedLoader(name)
+    assert len(loader) == LENGTH
+    first.kill()
+    second.begin(serve, name, {}, Counting(3))
+    with SharedLoader(name) as newcomer:
+        assert len(newcomer) == 3
+        with pytest.raises(RuntimeError, match="has ended"):
+            next(iter(loader))
+        loader.close()
+        assert [number_of(batch) for batch in loader] == [0, 1, 2]
 
 
 def test_a_device_that_the_producer_cannot_see_is_named(name, peers):

@@ -4,6 +4,7 @@ import torch
 
 from npu_strategy import ipc
 from npu_strategy.ipc import _lifetimes
+from tests.support.ordering import late_copy
 from tests.support.peers import kept
 
 
@@ -39,6 +40,20 @@ def open_and_keep(name, handle, device=None):
 def make(name, size=4, device="npu:0"):
     kept[name] = torch.arange(size, dtype=torch.float32, device=device)
     return kept[name]
+
+
+def being_written(tensor, stream, delay=0.5):
+    """Returns at once, with a copy of ones into the tensor still waiting on the stream."""
+    torch.npu.synchronize(tensor.device)
+    kept["ones"] = torch.ones(tensor.shape).pin_memory()
+    late_copy(tensor, kept["ones"], stream, delay)
+
+
+def read_behind_its_stream(tensor):
+    host = torch.zeros(tensor.shape).pin_memory()
+    host.copy_(tensor, non_blocking=True)
+    torch.npu.synchronize(tensor.device)
+    return set(host.tolist())
 
 
 def messages_out():

@@ -58,7 +58,7 @@ def test_in_both_directions(other):
         torch.npu.synchronize(1)
         assert other(last_of_view) == 7
         other(drop, "t", "view")
-        assert received.unique().tolist() == [7]
+        assert received.cpu().eq(7).all()
         del received
         ipc.collect()
         assert other(in_use) == 0

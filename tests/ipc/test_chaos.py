@@ -29,7 +29,7 @@ def read_later(tensor):
 def check(reads):
     torch.npu.synchronize()
     for number, host in reads:
-        assert host.unique().tolist() == [number]
+        assert host.min() == number == host.max()
     reads.clear()
 
 

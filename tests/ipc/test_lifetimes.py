@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from npu_strategy import _C, ipc, runtime
+from npu_strategy.ipc import _lifetimes
 from tests.ipc.support import drop, keep, make, messages_out, open_and_keep, values
+from tests.sim.test_ipc_memory import NO_PERMISSION, import_
 from tests.support import simulator
 from tests.support.peers import Peer, eventually, kept, resources
 from tests.support.process import run_python
@@ -50,6 +52,26 @@ def test_memory_comes_back_by_itself_when_the_last_consumer(peer, baseline, end)
         eventually(lambda: allocated() == baseline)
     with pytest.raises(ipc.HandleError, match="stale"):
         peer(open_and_keep, "t", handle)
+
+
+def open_and_drop_often(handle):
+    for _ in range(300):
+        _C.ipc.Hold(_C.ipc.Handle(handle._message))
+
+
+def test_consumers_that_come_and_go_at_once_leave_the_count_right(peer, baseline):
+    handle = ipc.share(torch.ones(SIZE, device="npu:0"))
+    peer(open_and_keep, "t", handle)
+    with Peer() as first, Peer() as second:
+        for other in (first, second):
+            other(runtime.require)
+        for other in (first, second):
+            other.begin(open_and_drop_often, handle)
+        first.result(), second.result()
+        overwrite_what_is_free()
+        assert peer(sum_of, "t") == SIZE
+        peer(drop, "t")
+        eventually(lambda: allocated() == baseline)
 
 
 def test_an_unread_message_is_kept_until_it_is_revoked(peer, baseline):
@@ -143,11 +165,45 @@ def test_thousands_of_sends_leave_nothing_behind(peer):
         handle = ipc.share(tensor)
         slots.add(_C.ipc.Handle(handle._message).slot)
         peer(open_and_keep, "t", handle)
-    assert len(slots) < 100
+    assert len(slots) < 750
     assert peer(values, "t") == [3] * 4
     peer(drop, "t")
     assert (resources(), peer(resources)) == before
     assert simulator.census()["events"] <= events + 1
+
+
+def linger_for_ever():
+    _lifetimes._LINGER_SECONDS = 10_000
+
+
+def imports_to_open(handles):
+    with simulator.fault("aclrtIpcMemImportByKey", count=0, delay=1e-6) as hits:
+        for handle in handles:
+            handle.open()
+        return hits()
+
+
+def test_a_burst_maps_its_segment_once_but_much_memory_does_not_linger():
+    small = ipc.empty(4, device="npu:0")
+    with Peer() as consumer:
+        consumer(linger_for_ever)
+        consumer(runtime.start)
+        assert consumer(imports_to_open, [ipc.share(small) for _ in range(20)]) == 1
+        large = ipc.empty(_lifetimes._LINGER_BYTES, dtype=torch.uint8, device="npu:0")
+        consumer(imports_to_open, [ipc.share(large)])
+        eventually(lambda: messages_out() == 0)
+
+
+def import_without_asking(key):
+    runtime.current_stream(0)
+    return import_(key)
+
+
+def test_the_key_of_our_own_memory_is_of_no_use_to_a_process_that_is_not_listed(peer):
+    handle = ipc.share(ipc.empty(1, device="npu:0"))
+    key = _C.ipc.Hold(_C.ipc.Handle(handle._message)).key
+    assert peer(import_without_asking, key) == NO_PERMISSION
+    handle.revoke()
 
 
 def open_as_nobody(pickled):

@@ -3,13 +3,24 @@
 import io
 import pickle
 import queue
+import types
 
 import pytest
 import torch
 
 import npu_strategy
-from npu_strategy import _C, ipc, runtime
-from tests.ipc.support import fill, give, keep, make, messages_out, open_and_keep, values
+from npu_strategy import ipc
+from tests.ipc.support import (
+    being_written,
+    fill,
+    give,
+    keep,
+    make,
+    messages_out,
+    open_and_keep,
+    read_behind_its_stream,
+    values,
+)
 from tests.support import simulator
 from tests.support.lanes import needs_torch_npu
 from tests.support.peers import Peer, context, kept
@@ -107,24 +118,9 @@ def test_a_shared_tensor_is_saved_like_any_other(peer):
         assert torch.equal(torch.load(io.BytesIO(file)), tensor)
 
 
-def read_behind_its_stream(tensor):
-    host = torch.zeros(tensor.shape).pin_memory()
-    host.copy_(tensor, non_blocking=True)
-    torch.npu.synchronize(tensor.device)
-    return set(host.tolist())
-
-
 def read_from_queue():
-    return read_behind_its_stream(kept["arguments"][0].get()["batch"])
-
-
-def being_written(tensor, stream, delay=0.5):
-    """Returns at once, with a copy of ones into the tensor still waiting on the stream."""
-    ones = kept["ones"] = torch.ones(tensor.shape).pin_memory()
-    torch.npu.synchronize(tensor.device)
-    with simulator.slow_copies(delay), torch.npu.stream(stream):
-        tensor.copy_(ones, non_blocking=True)
-        runtime.raw_stream(stream)
+    message = kept["arguments"][0].get()
+    return read_behind_its_stream(getattr(message, "__dict__", message)["batch"])
 
 
 @pytest.fixture
@@ -144,28 +140,37 @@ def test_the_consumer_waits_for_the_producers_stream_and_the_producer_does_not(p
     assert peer.result() == {1}
 
 
-def test_without_interprocess_events_the_producer_waits(peer, zeros):
-    def send_without_events():
-        _C.hide_function("aclrtIpcGetEventHandle", True)
-        tensor = torch.zeros(1000, device="npu:3")
-        being_written(tensor, torch.npu.current_stream(3), delay=0.2)
-        return tensor
+def test_the_producer_still_does_not_wait_after_a_thousand_sends_from_a_busy_stream(zeros):
+    stream, events = torch.npu.current_stream(2), simulator.census()["events"]
+    for _ in range(24):
+        being_written(zeros, stream, delay=0.03)
+        for _ in range(50):
+            ipc.share(zeros).revoke()
+    being_written(zeros, stream, delay=1)
+    ipc.share(zeros).revoke()
+    assert not stream.query()
+    assert simulator.census()["events"] <= events + 51
 
-    try:
-        assert peer(read_behind_its_stream, send_without_events()) == {1}
-    finally:
-        _C.hide_function("aclrtIpcGetEventHandle", False)
 
-
-def test_a_queue_follows_the_stream_of_the_thread_that_puts(zeros):
+@pytest.mark.parametrize("wrap", [dict, types.SimpleNamespace], ids=["found", "not found"])
+def test_a_queue_follows_the_stream_of_the_thread_that_puts(zeros, wrap):
     channel, side = context.Queue(), torch.npu.Stream(2)
     with Peer(channel) as child:
         child(make, "starts the device")
         child.begin(read_from_queue)
         being_written(zeros, side)
         with torch.npu.stream(side):
-            channel.put({"batch": zeros})
+            channel.put(wrap(batch=zeros))
         assert child.result() == {1}
+
+
+def test_a_pool_follows_the_stream_of_its_caller(zeros):
+    side = torch.npu.Stream(2)
+    with context.Pool(1) as pool:
+        pool.apply(read_behind_its_stream, (zeros,))
+        being_written(zeros, side)
+        with torch.npu.stream(side):
+            assert pool.apply(read_behind_its_stream, (zeros,)) == {1}
 
 
 def test_a_put_that_fails_keeps_nothing():
@@ -243,6 +248,8 @@ def test_a_handle_names_the_physical_device():
 def test_what_cannot_be_shared_is_refused_by_name():
     with pytest.raises(TypeError, match="one on cpu"):
         ipc.share(torch.ones(1))
+    with pytest.raises(TypeError, match="UntypedStorage"):
+        ipc.share(grid().untyped_storage())
     with pytest.raises(RuntimeError, match="non-leaf"):
         ipc.share(grid().requires_grad_() + 1)
     with pytest.raises(ValueError, match="Expected an NPU"):
@@ -253,9 +260,21 @@ def test_what_cannot_be_shared_is_refused_by_name():
         ipc.empty(-1)
 
 
+class Subclass(torch.Tensor):
+    pass
+
+
+def test_so_are_a_bare_storage_and_a_subclass(peer):
+    for refused in (grid().untyped_storage(), grid().as_subclass(Subclass)):
+        with pytest.raises(RuntimeError, match="as_subclass"):
+            peer(keep, "t", refused)
+
+
 def test_cpu_tensors_go_as_they_always_did(peer):
     tensor = torch.zeros(2)
+    assert not tensor.is_shared()
     peer(torch.Tensor.add_, tensor, 3)
+    assert tensor.is_shared()
     assert tensor.tolist() == [3, 3]
 
 

@@ -28,6 +28,8 @@ class NPU_API Hold {
   std::string key() const { return slot().key.data(); }
   bool producer_alive() const { return ledger_->producer_alive(); }
 
+  // False if the work that preceded the send is known to have run.
+  bool pending() const { return slot().pending; }
   // Both order what follows after the work that preceded the send.
   void block(const Stream& stream) const;
   void synchronize(int device) const;

@@ -1,0 +1,107 @@
+"""What torch 2.7.1, its torch_npu or an older CANN lacks is hidden in a peer."""
+
+import pytest
+import torch
+from torch.utils.data import DataLoader as StockLoader
+
+from npu_strategy import ipc
+from npu_strategy.ipc import _patches
+from tests.data.support import Numbered, number_of
+from tests.ipc.support import being_written, drop, make, read_behind_its_stream, values
+from tests.support import simulator
+from tests.support.lanes import needs_torch_npu
+from tests.support.ordering import hidden
+from tests.support.peers import Peer, context
+
+EVENT_FUNCTIONS = ["aclrtIpcGetEventHandle", "aclrtIpcOpenEventHandle"]
+NOT_SUPPORTED = 207000
+
+
+def hide_moving(*_):
+    def missing(storage):
+        raise AttributeError
+
+    torch.UntypedStorage._swap_data_ptr_ = property(missing)
+
+
+def share_while_it_is_written(lacking):
+    tensor = ipc.empty(1000, device="npu:3").zero_()
+    being_written(tensor, torch.npu.current_stream(3), delay=0.3)
+    with (
+        hidden(*EVENT_FUNCTIONS)
+        if lacking == "CANN"
+        else simulator.fault("aclrtCreateEventExWithFlag", code=NOT_SUPPORTED)
+    ):
+        return ipc.share(tensor)
+
+
+@pytest.mark.parametrize("lacking", ["CANN", "the chip"])
+def test_without_interprocess_events_the_producer_waits(lacking):
+    with Peer() as old, hidden(*EVENT_FUNCTIONS):
+        assert read_behind_its_stream(old(share_while_it_is_written, lacking).open()) == {1}
+
+
+def test_without_shared_memory_in_cann_the_missing_function_is_named():
+    tensor = ipc.empty(2**20, device="npu:0")
+    with hidden("aclrtIpcMemGetExportKey"), pytest.raises(RuntimeError, match="GetExportKey"):
+        ipc.share(tensor)
+
+
+@pytest.mark.parametrize("allocator", [{"kind": "caching"}, {"kind": "arena", "limit": "64MiB"}])
+def test_a_torch_that_cannot_move_a_storage_shares_whole_segments(allocator):
+    with Peer(config={"allocator": allocator}) as old:
+        old(hide_moving)
+        received = old(make, "t")
+        received.add_(1)
+        torch.npu.synchronize()
+        assert old(values, "t") == [1, 2, 3, 4]
+        old(drop, "t")
+        old(make, "in its place", 4)
+        assert received.tolist() == [1, 2, 3, 4]
+
+
+def load_with_old_workers():
+    options = {"worker_init_fn": hide_moving, "multiprocessing_context": context}
+    loader = StockLoader(Numbered(4, device="npu:0"), None, num_workers=1, **options)
+    return [number_of(batch) for batch in list(loader)]
+
+
+def test_it_refuses_other_blocks_except_as_a_workers_batches():
+    with Peer(config={"allocator": {"kind": "direct"}}, daemon=False) as old:
+        old(hide_moving)
+        with pytest.raises(RuntimeError, match=r"ipc\.empty"):
+            old(make, "t")
+        assert old(load_with_old_workers) == [0, 1, 2, 3]
+
+
+def pretend_that_the_next_block_is_expandable():
+    """The simulator has no expandable segments."""
+    stock = torch.UntypedStorage._share_npu_
+
+    def share(storage):
+        torch.UntypedStorage._share_npu_ = stock
+        device, _, *rest = stock(storage)
+        return device, b"\1e", *rest
+
+    torch.UntypedStorage._share_npu_ = share
+
+
+@needs_torch_npu
+@pytest.mark.parametrize("can_move", [True, False])
+def test_an_expandable_segment_is_moved_or_else_left_to_torch_npu(can_move):
+    with Peer() as producer:
+        if not can_move:
+            producer(hide_moving)
+        producer(pretend_that_the_next_block_is_expandable)
+        received = producer(make, "t")
+        received.add_(1)
+        torch.npu.synchronize()
+        assert producer(values, "t") == [1, 2, 3, 4]
+        del received
+
+
+def test_is_shared_does_not_rely_on_torch_to_know_npus():
+    is_shared = _patches._true_on_npus(lambda storage: False)
+    assert torch.UntypedStorage.is_shared.__code__ is is_shared.__code__
+    assert is_shared(torch.ones(1, device="npu:0").untyped_storage())
+    assert not is_shared(torch.ones(1).untyped_storage())
