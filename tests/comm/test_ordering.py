@@ -80,16 +80,18 @@ def test_a_plan_waits_for_the_stream_that_last_read_its_copies(transport):
 
 
 def test_a_device_runs_one_collective_at_a_time_across_streams():
-    tensor, sides = torch.empty(4, device="npu:0"), [torch.npu.Stream(d) for d in (0, 1, 1)]
-    comm.broadcast(tensor, [0, 1])
+    tensor, side = torch.empty(4, device="npu:0"), torch.npu.Stream(0)
+    # Two communicators, since HCCL itself keeps the calls of one in order.
+    for peer in (1, 2):
+        comm.broadcast(tensor, [peer])
+    torch.npu.synchronize(0)
     with held_stream(0) as held:
-        with torch.npu.stream(held), torch.npu.stream(sides[2]):
-            comm.broadcast(tensor, [0, 1])
-        with torch.npu.stream(sides[0]), torch.npu.stream(sides[1]):
-            comm.broadcast(tensor, [0, 1])
-        second = sides[0].record_event(Event())
+        for stream, peer in ((held, 1), (side, 2)):
+            with torch.npu.stream(stream):
+                comm.broadcast(tensor, [peer])
+        second = side.record_event(Event())
         with pytest.raises(TimeoutError):
-            second.synchronize(timeout=0.05)
+            second.synchronize(timeout=0.2)
     second.synchronize(timeout=30)
 
 
