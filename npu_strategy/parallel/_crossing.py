@@ -6,6 +6,7 @@ has hundreds of gradients. So the edges here carry a token on the host. The grad
 over beside the graph, and travel by collectives, which order themselves.
 """
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,11 @@ from npu_strategy.parallel._tree import leaves, map_tensors
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[list[Gradients]], Gradients]
+
+ONE_AT_A_TIME = threading.RLock()
+"""Held while enqueuing work that spans devices, which reentrant checkpointing does from several
+threads. A copy that got behind a collective on one stream, and ahead of it on another, would
+deadlock both."""
 
 
 def cross(
@@ -52,7 +58,7 @@ class _Link:
         self._arrived[torch._C._current_graph_task_id()][index] = gradients
 
     def carry_back(self) -> Gradients:
-        with self._on_the_forward_streams():
+        with ONE_AT_A_TIME, self._on_the_forward_streams():
             return self._backward(self._arrived.pop(torch._C._current_graph_task_id()))
 
     @contextmanager
@@ -97,13 +103,15 @@ class _Arrive(torch.autograd.Function):
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
     source = tensor.device
-    if source == device or tensor.is_cpu or not tensor.requires_grad:
+    if source == device or tensor.is_cpu:
         return tensor.to(device)
+    with ONE_AT_A_TIME:
+        moved = tensor.detach().to(device)
 
     def backward(rows: list[Gradients]) -> Gradients:
         return [None if gradient is None else move(gradient, source) for gradient in rows[0]]
 
-    return cross([tensor], [[tensor.detach().to(device)]], backward)[0][0]
+    return cross([tensor], [[moved]], backward)[0][0]
 
 
 def bring(value: Any, device: torch.device) -> Any:
@@ -118,7 +126,8 @@ def scatter(
     tensor: Tensor, devices: Sequence[torch.device], sizes: Sequence[int], dim: int = 0
 ) -> list[Tensor]:
     # The piece that stays is a view, which autograd would not let a step change in place.
-    pieces = [piece.detach() for piece in comm.scatter(tensor, devices, sizes, dim)]
+    with ONE_AT_A_TIME:
+        pieces = [piece.detach() for piece in comm.scatter(tensor, devices, sizes, dim)]
     source, dtype, shapes = tensor.device, tensor.dtype, [piece.shape for piece in pieces]
 
     def backward(rows: list[Gradients]) -> Gradients:
@@ -138,4 +147,6 @@ def gather(tensors: Sequence[Tensor], device: torch.device, dim: int = 0) -> Ten
         [[gradient]] = rows
         return [None] * len(sizes) if gradient is None else scatter(gradient, sources, sizes, dim)
 
-    return cross(tensors, [[comm.gather(tensors, dim, device)]], backward)[0][0]
+    with ONE_AT_A_TIME:
+        joined = comm.gather(tensors, dim, device)
+    return cross(tensors, [[joined]], backward)[0][0]

@@ -77,14 +77,15 @@ def leaves(value: Any) -> Iterator[Any]:
 def same_values(first: Any, other: Any) -> bool:
     """Whether two arrays of one shape are equal, NaN for NaN."""
     if isinstance(first, torch.Tensor):
-        first, other = first.detach(), other.detach().to(first.device)
+        first, other = first.detach().cpu(), other.detach().cpu()
     return bool(((first == other) | ((first != first) & (other != other))).all())
 
 
 def all_equal(values: Sequence[Any]) -> bool:
     first, *others = values
     if isinstance(first, torch.Tensor) and all(isinstance(v, torch.Tensor) for v in others):
-        return all(torch.equal(first, other.detach().to(first.device)) for other in others)
+        on_host = first.detach().cpu()
+        return all(torch.equal(on_host, other.detach().cpu()) for other in others)
     if is_array(first):
         return all(first.shape == other.shape and same_values(first, other) for other in others)
     return all(other is first or bool(other == first) for other in others)

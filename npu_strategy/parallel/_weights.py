@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu_strategy import comm
 from npu_strategy.comm._transport import uses_hccl
-from npu_strategy.parallel._crossing import Gradients, cross, move
+from npu_strategy.parallel._crossing import ONE_AT_A_TIME, Gradients, cross, move
 
 
 class _Copies:
@@ -62,7 +62,8 @@ class Weights:
             if not tensors:
                 continue
             plan = copies.plan(tensors)
-            rows: Sequence[Sequence[Tensor]] = plan.broadcast(tensors, count)
+            with ONE_AT_A_TIME:
+                rows: Sequence[Sequence[Tensor]] = plan.broadcast(tensors, count)
             if tensors is trained and torch.is_grad_enabled():
                 rows = cross(tensors, rows, partial(_add_up, plan, self._reductions))
             else:

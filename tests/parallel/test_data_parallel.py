@@ -266,3 +266,18 @@ def test_a_hooked_module_can_be_recomputed_until_its_last_backward_pass():
         return module[0].weight.grad.cpu()
 
     torch.testing.assert_close(gradient(DataParallel), gradient(lambda module: module))
+
+
+@pytest.mark.parametrize("late", [1, 2, 3, 4])
+def test_reentrant_checkpointing_with_one_rank_late_to_the_sum(late):
+    """One device's thread sums gradients while the loss's is still being sent to the others."""
+
+    def forward(self, x):
+        return checkpoint(self.layer, x.requires_grad_(), use_reentrant=True).square().mean()
+
+    x, reference, model = torch.randn(8, 4), Lambda(forward), DataParallel(Lambda(forward))
+    loss = model(x)
+    with simulator.fault("HcclReduce", nth=late, delay=0.05):
+        loss.backward()
+    reference(x).backward()
+    torch.testing.assert_close(model.module.layer.weight.grad.cpu(), reference.layer.weight.grad)
