@@ -3,10 +3,14 @@
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import psutil
 import pytest
+import torch
 
+from npu_strategy.runtime.distributed import fresh_store
 from tests.support import placement
 from tests.support.process import ROOT, run
 from tests.support.ranks import free_port
@@ -39,6 +43,25 @@ def assert_resumed_where_the_config_says(directory):
     reports = [json.loads(file.read_text()) for file in sorted(directory.glob("*.done"))]
     assert reports == [[True, place] for place in placement.EXPECTED]
     assert_all_ended(directory, 4)
+
+
+def test_a_store_that_is_used_again_shows_no_earlier_keys():
+    shared = torch.distributed.HashStore()
+
+    def attempts(rank):
+        seen = []
+        for attempt in range(5):
+            store = fresh_store(shared, rank, 3)
+            if rank == 0:
+                store.set("address", str(attempt))
+            seen.append(int(store.get("address")))
+        return seen
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(attempts, range(3))) == [[0, 1, 2, 3, 4]] * 3
+    shared.set_timeout(timedelta(milliseconds=50))
+    with pytest.raises(TimeoutError, match=r"Ranks \[1, 2\] did not join"):
+        fresh_store(shared, 0, 3)
 
 
 @pytest.mark.full

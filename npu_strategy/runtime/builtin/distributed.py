@@ -16,7 +16,7 @@ import torch.distributed as dist
 from npu_strategy._build import build
 from npu_strategy.runtime import device_parts
 from npu_strategy.runtime.builtin import module as npu
-from npu_strategy.runtime.distributed import LONGEST_SECONDS, aim_sharded_scaler
+from npu_strategy.runtime.distributed import LONGEST_SECONDS, aim_sharded_scaler, fresh_store
 
 
 def register() -> None:
@@ -29,7 +29,7 @@ def register() -> None:
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     on_one_host, between_hosts = _factories()
-    store = _fresh(store, size)
+    store = fresh_store(store, rank, size)
     store.set(f"host/{rank}", _host())
     if len({store.get(f"host/{peer}") for peer in range(size)}) > 1:
         gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
@@ -43,13 +43,6 @@ def _factories() -> Any:
     entry.restype = ctypes.py_object
     atexit.register(_finish_queued_work)
     return entry()
-
-
-def _fresh(store: dist.Store, size: int) -> dist.Store:
-    """Keys that no earlier group has used. torchrun's store outlives both groups and restarts."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    generation = (store.add(f"{attempt}/arrivals", 1) - 1) // size
-    return dist.PrefixStore(f"{attempt}/{generation}", store)
 
 
 def _host() -> str:
