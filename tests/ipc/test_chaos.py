@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import random
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,11 +13,9 @@ from npu_strategy import ipc
 from npu_strategy.data import DataLoader
 from tests.data.support import Numbered
 from tests.support import simulator
-from tests.support.peers import Peer, eventually, kept, resources
+from tests.support.peers import Peer, eventually, kept, resources, shared_memory_files
 
 JITTER = 0.0005
-
-killed = set()
 
 
 def read_later(tensor):
@@ -71,8 +68,7 @@ def send_tensors(choose, transfers):
             if choose.random() < 0.02:
                 # Before it reads the message, while it opens it, or when it has.
                 consumers[which].has_answered(within=choose.uniform(0, 0.002))
-                killed.add(consumers[which].process.pid)
-                consumers[which].close()
+                assert not consumers[which].close()
                 consumers[which] = start_consumer(choose)
                 ipc.revoke_unread()
                 kills += 1
@@ -87,7 +83,6 @@ def send_tensors(choose, transfers):
 
 
 def kill_soon(process, delay):
-    killed.add(process.pid)
     timer = threading.Timer(delay, process.kill)
     timer.start()
     return timer
@@ -98,13 +93,14 @@ def load_batches(choose, transfers):
     while transfers > 0:
         dataset = Numbered(10**6, size=choose.choice([10, 20_000, 300_000]))
         others, timer = set(multiprocessing.active_children()), None
-        doom = choose.randrange(100)
+        doom, older_files = choose.randrange(100), shared_memory_files()
         with pytest.raises(RuntimeError, match="exited unexpectedly"):  # noqa: PT012
             for number, batch in enumerate(DataLoader(dataset, num_workers=2)):
                 transfers -= 1
                 if number == doom:
                     workers = sorted(set(multiprocessing.active_children()) - others, key=str)
-                    timer = kill_soon(choose.choice(workers), choose.uniform(0, 0.003))
+                    victim = choose.choice(workers)
+                    timer = kill_soon(victim, choose.uniform(0, 0.003))
                 held.append((number, batch))
                 while len(held) > choose.randrange(7):
                     number, batch = held.pop(choose.randrange(len(held)))
@@ -112,6 +108,7 @@ def load_batches(choose, transfers):
                 if choose.random() < 0.1:
                     check(reads)
         timer.join()
+        assert shared_memory_files(victim.pid) <= older_files
         kills += 1
     check(reads + [(number, read_later(batch)) for number, batch in held])
     return kills
@@ -130,13 +127,7 @@ def run(scenario, seed, transfers):
 
 
 def settled():
-    return resources() | {"files": shared_memory_files()}
-
-
-def shared_memory_files():
-    """Those of this process and of those that it has killed. torch names them by their maker."""
-    makers = {os.getpid(), *killed}
-    return {path for maker in makers for path in Path("/dev/shm").glob(f"*_{maker}_*")}
+    return resources() | {"files": shared_memory_files(os.getpid())}
 
 
 @pytest.mark.parametrize("scenario", [send_tensors, load_batches])

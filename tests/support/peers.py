@@ -26,6 +26,7 @@ class Peer:
     """`config` is added to the preset `sim`. With `daemon=False` it may start processes."""
 
     def __init__(self, *arguments, config=None, daemon=True):
+        self._older_files = shared_memory_files()
         self._connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, config, arguments))
         self.process.daemon = daemon
@@ -60,14 +61,24 @@ class Peer:
         self._connection.close()
 
     def close(self):
+        """Removes and returns the files that it left, as a killed producer on torch_npu does."""
         self.kill()
+        left = shared_memory_files(self.process.pid) - self._older_files
+        for path in left:
+            path.unlink()
         self.process.close()
+        return left
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
         self.close()
+
+
+def shared_memory_files(maker="*"):
+    """torch names them by process id. Those are reused, so subtract the files that were there."""
+    return set(Path("/dev/shm").glob(f"*_{maker}_*"))
 
 
 def eventually(condition, seconds=30):
