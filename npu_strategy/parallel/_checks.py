@@ -48,7 +48,7 @@ def check_for_pairs_of_samples(output: Any, samples: int, notices: Notices) -> N
 
 def watch_time_first_layers(replica: Replica, samples: int, notices: Notices) -> None:
     def check(layer: nn.Module, args: Sequence[Any], *, name: str) -> None:
-        shape = getattr(args[0], "shape", ()) if args else ()
+        shape: Sequence[int] = getattr(args[0], "shape", ()) if args else ()
         if len(shape) == 3 and shape[0] == samples != shape[1]:
             notices.warn(
                 f"{name} has `batch_first=False`, and its input was split along dimension 0, which"
