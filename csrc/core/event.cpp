@@ -1,7 +1,10 @@
 #include "core/event.h"
 
+#include <algorithm>
+#include <limits>
 #include <stdexcept>
 #include <string>
+#include <thread>
 
 #include "cann/table.h"
 #include "core/context.h"
@@ -11,21 +14,55 @@ namespace {
 
 // What aclrtCreateEvent uses: timed, and reusable without a reset.
 constexpr uint32_t kFlagsWithoutEx = 0xE;
+constexpr std::chrono::microseconds kPollInterval{200};
+
+std::atomic<bool> abandoned = false;
 
 }  // namespace
 
-Event::Event(int device, bool timing) : device_(device) {
-  const DeviceGuard guard(device);
-  if (cann::table().aclrtCreateEventExWithFlag == nullptr) {
-    NPU_CALL(aclrtCreateEventWithFlag, &handle_, kFlagsWithoutEx);
-  } else {
-    NPU_CALL(aclrtCreateEventExWithFlag, &handle_,
-             cann::kEventSync | (timing ? cann::kEventTimeLine : 0));
+void abandon_events() { abandoned = true; }
+
+bool Event::interprocess_supported(int device) {
+  const cann::Table& table = cann::table();
+  if (table.aclrtCreateEventExWithFlag == nullptr || table.aclrtIpcGetEventHandle == nullptr ||
+      table.aclrtIpcOpenEventHandle == nullptr) {
+    return false;
+  }
+  try {
+    const Event trial(device, Kind::kInterprocess);
+    return true;
+  } catch (const cann::Error& error) {
+    // A runtime that predates the flag calls it invalid.
+    if (error.code() == cann::kRtNotSupported || error.code() == cann::kRtParamInvalid) {
+      return false;
+    }
+    throw;
   }
 }
 
+Event::Event(int device, Kind kind)
+    : device_(device), kind_(kind), recorded_(kind == Kind::kInterprocess) {
+  const DeviceGuard guard(device);
+  if (kind == Kind::kExternal) {
+    NPU_CALL(aclrtCreateEventWithFlag, &handle_, cann::kEventExternal);
+  } else if (kind == Kind::kInterprocess) {
+    NPU_CALL(aclrtCreateEventExWithFlag, &handle_, cann::kEventIpc);
+  } else if (cann::table().aclrtCreateEventExWithFlag == nullptr) {
+    NPU_CALL(aclrtCreateEventWithFlag, &handle_, kFlagsWithoutEx);
+  } else {
+    NPU_CALL(aclrtCreateEventExWithFlag, &handle_,
+             cann::kEventSync | (kind == Kind::kTimed ? cann::kEventTimeLine : 0));
+  }
+}
+
+Event::Event(int device, const cann::IpcEventHandle& exported)
+    : device_(device), kind_(Kind::kInterprocess), recorded_(true) {
+  const DeviceGuard guard(device);
+  NPU_CALL(aclrtIpcOpenEventHandle, exported, &handle_);
+}
+
 Event::~Event() {
-  if (in_bad_fork()) {
+  if (in_bad_fork() || abandoned) {
     return;
   }
   try {
@@ -36,24 +73,47 @@ Event::~Event() {
   }
 }
 
+cann::IpcEventHandle Event::exported() const {
+  const DeviceGuard guard(device_);
+  cann::IpcEventHandle result{};  // the runtime fills only part of it
+  NPU_CALL(aclrtIpcGetEventHandle, handle_, &result);
+  return result;
+}
+
 void Event::record(const Stream& stream) {
-  if (stream.device != device_) {
-    throw std::runtime_error("An event of npu:" + std::to_string(device_) +
-                             " cannot be recorded on a stream of npu:" +
-                             std::to_string(stream.device) + ". Use one event per device.");
-  }
+  require_own(stream, "recorded");
   const DeviceGuard guard(device_);
   NPU_CALL(aclrtRecordEvent, handle_, stream.handle);
   recorded_ = true;
 }
 
-void Event::block(const Stream& stream) const {
-  if (stream.device != device_) {
+void Event::block(const Stream& stream) {
+  if (kind_ == Kind::kExternal) {
+    require_own(stream, "waited for");
+  } else if (kind_ != Kind::kInterprocess && stream.device != device_) {
     synchronize();
+    return;
+  }
+  const DeviceGuard guard(stream.device);
+  if (kind_ == Kind::kExternal) {
+    const std::scoped_lock lock(external_mutex_);
+    if (awaited_) {
+      throw std::runtime_error(
+          "An external event can be waited for only once. Call reset() before using it again.");
+    }
+    NPU_CALL(aclrtStreamWaitEvent, stream.handle, handle_);
+    awaited_ = true;
   } else if (recorded_) {
-    const DeviceGuard guard(device_);
     NPU_CALL(aclrtStreamWaitEvent, stream.handle, handle_);
   }
+}
+
+void Event::reset(const Stream& stream) {
+  require_own(stream, "reset");
+  const DeviceGuard guard(device_);
+  const std::scoped_lock lock(external_mutex_);
+  NPU_CALL(aclrtResetEvent, handle_, stream.handle);
+  awaited_ = false;
 }
 
 bool Event::done() const {
@@ -73,6 +133,32 @@ void Event::synchronize() const {
   }
 }
 
+bool Event::synchronize_for(std::chrono::milliseconds timeout) const {
+  if (recorded_ && timeout.count() > 0 &&
+      cann::table().aclrtSynchronizeEventWithTimeout != nullptr) {
+    const DeviceGuard guard(device_);
+    const auto milliseconds =
+        std::min<int64_t>(timeout.count(), std::numeric_limits<int32_t>::max());
+    try {
+      NPU_CALL(aclrtSynchronizeEventWithTimeout, handle_, static_cast<int32_t>(milliseconds));
+      return true;
+    } catch (const cann::Error& error) {
+      if (error.code() == cann::kRtEventSyncTimeout) {
+        return false;
+      }
+      throw;
+    }
+  }
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!done()) {
+    if (std::chrono::steady_clock::now() >= deadline) {
+      return false;
+    }
+    std::this_thread::sleep_for(kPollInterval);
+  }
+  return true;
+}
+
 float Event::milliseconds_until(const Event& end) const {
   synchronize();
   end.synchronize();
@@ -88,6 +174,14 @@ uint64_t Event::timestamp_us() const {
   uint64_t microseconds = 0;
   NPU_CALL(aclrtEventGetTimestamp, handle_, &microseconds);
   return microseconds;
+}
+
+void Event::require_own(const Stream& stream, const char* action) const {
+  if (stream.device != device_) {
+    throw std::runtime_error("An event of npu:" + std::to_string(device_) + " cannot be " + action +
+                             " on a stream of npu:" + std::to_string(stream.device) +
+                             ". Use one event per device.");
+  }
 }
 
 }  // namespace npu::core

@@ -1,36 +1,67 @@
+// Every kind of event that ACL has, and waits that can time out.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
+#include <mutex>
 
 #include "core/stream.h"
 
 namespace npu::core {
 
-// An ACL event of one device. It can be recorded any number of times.
+// Thread-safe.
 class NPU_API Event {
  public:
-  explicit Event(int device, bool timing = false);
+  enum class Kind : uint8_t {
+    kPlain,
+    kTimed,
+    // Any process may record it, and a stream of any device may wait for it.
+    kInterprocess,
+    // A flag that one stream sets and one waits for, in either order, until it is reset.
+    kExternal,
+  };
+
+  static bool interprocess_supported(int device);
+
+  explicit Event(int device, Kind kind = Kind::kPlain);
+  // Opens another process's event, which must still exist there.
+  Event(int device, const cann::IpcEventHandle& exported);
   ~Event();
   Event(const Event&) = delete;
   Event& operator=(const Event&) = delete;
 
   int device() const { return device_; }
   cann::EventHandle handle() const { return handle_; }
+  cann::IpcEventHandle exported() const;
 
   void record(const Stream& stream);
-  // Orders the stream's later work after the latest record. A stream of another device cannot wait
-  // for an ordinary event, so there the host waits instead.
-  void block(const Stream& stream) const;
+  // Orders the stream's later work after the latest record. A stream of another device can wait
+  // only for an interprocess event; for a plain or timed one, the host waits instead.
+  void block(const Stream& stream);
+  void reset(const Stream& stream);
+
   bool done() const;
   void synchronize() const;
-  // Both wait for completion first.
+  // Returns false if the time runs out.
+  bool synchronize_for(std::chrono::milliseconds timeout) const;
+  // These two first wait for completion.
   float milliseconds_until(const Event& end) const;
   uint64_t timestamp_us() const;
 
  private:
-  int device_;
+  void require_own(const Stream& stream, const char* action) const;
+
+  const int device_;
+  const Kind kind_;
   cann::EventHandle handle_ = nullptr;
-  bool recorded_ = false;
+  // Whether there may be a record to wait for. Another process can make one at any time.
+  std::atomic<bool> recorded_;
+  std::mutex external_mutex_;
+  bool awaited_ = false;
 };
+
+// From now on events are left for the process's exit to free, since torch_npu finalises CANN first.
+NPU_API void abandon_events();
 
 }  // namespace npu::core

@@ -14,9 +14,9 @@
 #include "core/comm/batch.h"
 #include "core/comm/communicators.h"
 #include "core/context.h"
+#include "core/event.h"
 #include "core/memory/control.h"
 #include "core/memory/pinned.h"
-#include "core/user_event.h"
 #include "sim/control.h"
 
 namespace npu::stress {
@@ -86,13 +86,13 @@ class Driver {
   int any_device() { return static_cast<int>(below(kDevices)); }
 
   void hand_over() {
-    using Kind = core::UserEvent::Kind;
+    using Kind = core::Event::Kind;
     const auto& [producer, consumer] = streams_[any_device()];
     const Buffer kept(consumer, kBytes);
     {
       const Buffer passing(producer, kBytes + (below(8) == 0 ? size_t{2} << 20 : below(9000)));
       upload(producer, passing.address, value_);
-      core::UserEvent event(producer.device, static_cast<Kind>(below(4)));
+      core::Event event(producer.device, static_cast<Kind>(below(4)));
       event.record(producer);
       event.block(consumer);
       consumer.copy(kept.address, passing.address, kBytes, cann::kDeviceToDevice);

@@ -12,21 +12,13 @@ from npu_strategy.errors import NPUUnavailableError, UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] SCRIPT [ARGS ...]"
-    options.add_config(parser)
-    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a Python module")
-    parser.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="SCRIPT [ARGS ...]",
-        help="a Python script and its arguments; after --, accelerate launch's options may lead",
+    options.add_script(
+        parser, "a Python script and its arguments; after --, accelerate launch's options may lead"
     )
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
-    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not words:
-        raise UserError("name a script, as in: npu-strategy launch --config sim train.py")
+    words = options.script(arguments, "launch")
     if not (arguments.module or words[0].startswith("-") or os.access(words[0], os.F_OK)):
         raise UserError(f"no such script: {words[0]}")
     options.activate(arguments)

@@ -1,10 +1,10 @@
-"""The options that choose a configuration, which several commands share."""
+"""The options that several commands share."""
 
 import argparse
 import os
 from typing import TYPE_CHECKING
 
-from npu_strategy.errors import ConfigError
+from npu_strategy.errors import ConfigError, UserError
 
 if TYPE_CHECKING:
     from npu_strategy.config.plan import Override
@@ -35,6 +35,22 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
 
 def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
+
+
+def add_script(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.usage = "%(prog)s [options] SCRIPT [ARGS ...]"
+    add_config(parser)
+    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a Python module")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help=help)
+
+
+def script(arguments: argparse.Namespace, command: str) -> list[str]:
+    """The script and its arguments."""
+    words: list[str] = arguments.command
+    words = words[1:] if words[:1] == ["--"] else words
+    if not words:
+        raise UserError(f"name a script, as in: npu-strategy {command} --config sim train.py")
+    return words
 
 
 def source(arguments: argparse.Namespace) -> str:

@@ -13,21 +13,11 @@ from npu_strategy.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [options] SCRIPT [ARGS ...]"
-    options.add_config(parser)
-    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a Python module")
-    parser.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="SCRIPT [ARGS ...]",
-        help="a Python script or a program; all that follows it is passed on as it is",
-    )
+    options.add_script(parser, "a Python script or a program; all that follows it is passed on")
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
-    words = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    if not words:
-        raise UserError("name a script, as in: npu-strategy run --config sim train.py")
+    words = options.script(arguments, "run")
     command = [sys.executable, "-m", *words] if arguments.module else _command(*words)
     options.activate(arguments)
     replace_process(command)

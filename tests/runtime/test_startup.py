@@ -31,6 +31,12 @@ def test_import_order_does_not_matter(first):
     assert last_json(run_python(f"{first}\n{ON_THE_DEVICE}")) == "npu:3"
 
 
+def test_a_first_generation_chip_starts_and_has_no_bfloat16():
+    script = "import torch; print(torch.ones(1).npu().neg().device, torch.npu.is_bf16_supported())"
+    result = run_python(script, config="{runtime: sim, sim: {chip: Ascend910A}}")
+    assert result.stdout.splitlines()[-1] == "npu:0 False"
+
+
 @pytest.mark.no_device
 def test_installed_is_not_switched_on():
     script = """

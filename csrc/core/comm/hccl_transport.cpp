@@ -117,7 +117,7 @@ void run_on_hccl(const Batch& batch, const std::vector<Stream>& streams) {
   for (const Stream& stream : streams) {
     check_earlier_work(lease, stream.device);
     // A device runs one collective at a time, whichever streams they come from.
-    if (const Tail& tail = lease.tail(stream.device); tail.stream != stream.handle) {
+    if (Tail& tail = lease.tail(stream.device); tail.stream != stream.handle) {
       tail.event.block(stream);
     }
   }

@@ -112,7 +112,9 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag flag) const override {
     if (*event == nullptr) {
-      *event = new core::Event(stream.device_index(), flag == c10::EventFlag::BACKEND_DEFAULT);
+      using Kind = core::Event::Kind;
+      const bool timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+      *event = new core::Event(stream.device_index(), timed ? Kind::kTimed : Kind::kPlain);
     }
     as_event(*event).record(core_stream(stream));
   }

@@ -102,6 +102,16 @@ NPU_SIM_EXPORT AclStatus aclrtSetDeviceSatMode(int mode) {
   });
 }
 
+// torch_npu turns it on for chips that saturate. Like the mode above, it changes no result here.
+NPU_SIM_EXPORT AclStatus aclrtSetStreamOverflowSwitch(StreamHandle stream, uint32_t flag) {
+  return acl_entry(__func__, [&](Runtime& runtime) {
+    runtime.own_stream(stream);
+    if (flag > 1) {
+      fail(kRtParamInvalid, "the overflow switch is 0 or 1, not ", flag);
+    }
+  });
+}
+
 NPU_SIM_EXPORT AclStatus aclrtSetOpExecuteTimeOut(uint32_t /*seconds*/) {
   return acl_entry(__func__, [](Runtime& runtime) { runtime.current_device(); });
 }
