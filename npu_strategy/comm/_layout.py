@@ -101,7 +101,7 @@ class Layout:
         pieces: list[Tensor] = []
         # Below autograd's view tracking each piece gets its own version counter, so that writing to
         # one does not spoil a graph that has saved another.
-        with on(flats[0].get_device()), torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
+        with on(flats[0].get_device()), torch._C._AutoDispatchBelowADInplaceOrView():
             for bucket, flat in zip(self.buckets, flats, strict=True):
                 for run in bucket.runs:
                     pieces += flat.as_strided(*run).unbind()

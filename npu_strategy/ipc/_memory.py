@@ -69,7 +69,7 @@ class Memory:
     def storage(self) -> torch.UntypedStorage:
         """The one storage over these bytes. It keeps this object."""
         with _lock:
-            storage = self._storage and self._storage()
+            storage = self._storage() if self._storage else None
             if storage is None:
                 storage = _storage_at(self.device, self.address, self.size)
                 self.adopt(storage)

@@ -171,7 +171,7 @@ def empty(
     """
     runtime.start()
     index = runtime.npu_index(device)
-    form = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[call-overload]
+    form = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
     if form.numel() == 0:
         return torch.empty(form.shape, dtype=form.dtype, device=torch.device("npu", index))
     memory = _memory.allocate(index, math.prod(form.shape) * form.itemsize)

@@ -1,14 +1,12 @@
 """Fabric's `npu_dp`: one process that drives several NPUs."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from ._upstream import lf
 from .single_device import OneProcessStrategy
-
-T = TypeVar("T")
 
 
 class NPUDataParallelStrategy(OneProcessStrategy, lf.strategies.DataParallelStrategy):
@@ -49,8 +47,8 @@ class NPUDataParallelStrategy(OneProcessStrategy, lf.strategies.DataParallelStra
 
         return FabricDataParallel(module, self.parallel_devices, **self._options)
 
-    def all_reduce(self, collection: T, *args: Any, **kwargs: Any) -> T:
-        return collection
+    def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return tensor
 
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         return super().get_module_state_dict(_unwrap(module))

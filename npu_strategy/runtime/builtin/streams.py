@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -53,7 +53,7 @@ class Event(torch.Event):
     ) -> Event:
         if interprocess:
             raise NotImplementedError("For interprocess events, use npu_strategy.Event.")
-        event = cast(Event, super().__new__(cls, "npu", blocking=blocking))
+        event = super().__new__(cls, "npu", blocking=blocking)
         event._timer = torch.Event("npu", enable_timing=True) if enable_timing else None
         return event
 
