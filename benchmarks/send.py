@@ -1,7 +1,7 @@
 """Sending a tensor: from pickling until the other process has had it, dropped it and answered."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 
 import torch
@@ -41,10 +41,10 @@ class Receiver:
         self.connection.send((check, bytes(ForkingPickler.dumps(message))))
         return self.connection.recv()
 
-    def time(self, message: object, rounds: int = 200) -> float:
+    def time(self, make: Callable[[], object]) -> float:
         """Contenders go one at a time, so that each pays for its own background work."""
-        assert self.round_trip(message, check=True) == 1
-        (time,) = race({"send": lambda: self.round_trip(message)}, rounds=rounds).values()
+        assert self.round_trip(make(), check=True) == 1
+        (time,) = race({"send": lambda: self.round_trip(make())}, rounds=400).values()
         ipc.collect()
         return time
 
@@ -53,13 +53,21 @@ def ones(size: int) -> torch.Tensor:
     return torch.ones(size // 4, device="npu:0")
 
 
+def times_of(wrap: Callable[[torch.Tensor], object]) -> dict[str, float]:
+    receiver, times = Receiver(), {}
+    for label, size in SIZES.items():
+        tensor = ones(size)
+        times[f"{label}, the same tensor"] = receiver.time(lambda tensor=tensor: wrap(tensor))
+    times["4 KiB, a new tensor"] = receiver.time(lambda: wrap(ones(SIZES["4 KiB"])))
+    return times
+
+
 def measure() -> Iterator[Figure]:
     devices(1)
-    receiver = Receiver()
-    times = {label: receiver.time(ones(size)) for label, size in SIZES.items()}
-    yield Figure("64 MiB", "4 KiB", times["64 MiB"], times["4 KiB"], 1)
+    ours = times_of(lambda tensor: tensor)
+    small, large, _ = ours.values()
+    yield Figure("64 MiB", "4 KiB", large, small, 1)
     if not hasattr(torch.UntypedStorage, "_share_npu_"):
         raise Unavailable("the comparison with torch_npu needs torch-npu")
-    for label, size in SIZES.items():
-        theirs = Receiver().time(ByTorchNpu(ones(size)))
-        yield Figure(label, "torch_npu", times[label], theirs, 2)
+    for case, theirs in times_of(ByTorchNpu).items():
+        yield Figure(case, "torch_npu", ours[case], theirs, 2)

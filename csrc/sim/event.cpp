@@ -33,7 +33,7 @@ void Event::record(Stream& stream) {
     self->signalled_ = true;
     self->changed_.notify_all();
   };
-  stream.submit({[finish](const Stream&) { finish(); }, finish});
+  stream.submit({[finish](const Stream&) { finish(); }, finish, /*instant=*/true});
   const std::scoped_lock lock(mutex_);
   latest_ = std::move(record);
 }
@@ -52,8 +52,11 @@ void Event::make_wait(Stream& stream) {
   }
   std::unique_lock lock(mutex_);
   Record record = latest_;
+  const bool passed = record && record->has_value();
   lock.unlock();
-  if (record) {
+  if (passed) {
+    stream.submit({[](const Stream&) {}, nullptr, /*instant=*/true});
+  } else if (record) {
     submit_wait(stream, [record] { return record->has_value(); });
   } else if (kind_ == Kind::kResettable) {
     fail(kRtParamInvalid, "the event has not been recorded");

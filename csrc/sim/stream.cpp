@@ -22,6 +22,15 @@ void become_worker() {
   pthread_sigmask(SIG_BLOCK, &interrupts, nullptr);
 }
 
+// What comes soon comes sooner than a sleeping thread wakes.
+template <typename Predicate>
+void yield_briefly_until(const Predicate& ready) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  while (!ready() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
+  }
+}
+
 }  // namespace
 
 bool on_stream_worker() { return is_worker; }
@@ -43,6 +52,10 @@ void Stream::submit(Task task) {
     if (closed_) {
       fail(kRtInvalidHandle, "the stream has been destroyed");
     }
+    if (task.instant && idle() && delay == faults::Delay::zero() && !cancelled()) {
+      task.run(*this);
+      return;
+    }
     if (!has_worker_) {
       // Detached, because a process may exit at any time with its streams alive.
       std::thread([self = shared_from_this()] { self->work(); }).detach();
@@ -56,6 +69,9 @@ void Stream::submit(Task task) {
 
 bool Stream::synchronize(Timeout timeout) {
   const uint64_t target = submitted_;
+  if (completed_ < target) {
+    yield_briefly_until([&] { return completed_ >= target; });
+  }
   if (completed_ < target || failed_) {
     std::unique_lock lock(mutex_);
     if (!wait_for(task_done_, lock, timeout, [&] { return completed_ >= target; })) {
@@ -103,6 +119,11 @@ void Stream::work() {
     lock.lock();
     ++completed_;
     task_done_.notify_all();
+    if (queue_.empty()) {
+      lock.unlock();
+      yield_briefly_until([this] { return !idle(); });
+      lock.lock();
+    }
   }
 }
 

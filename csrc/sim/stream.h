@@ -37,6 +37,8 @@ class Stream : public std::enable_shared_from_this<Stream> {
     std::function<void(const Stream&)> run;
     // Called instead of `run` on a cancelled stream, to release whoever waits for the task.
     std::function<void()> abandon = nullptr;
+    // It neither waits nor fails, so an idle stream need not wake its worker for it.
+    bool instant = false;
   };
 
   explicit Stream(Device& device) : device(device) {}

@@ -73,7 +73,7 @@ class Memory:
             if storage is None:
                 storage = _storage_at(self.device, self.address, self.size)
                 self.adopt(storage)
-            storage._fix_weakref()
+            storage._fix_weakref()  # type: ignore[attr-defined]
             return storage
 
     def adopt(self, storage: torch.UntypedStorage) -> None:

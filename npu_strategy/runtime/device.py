@@ -21,6 +21,9 @@ if TYPE_CHECKING:
 _PLAIN_FORMATS = (0, 1, 2, 30)
 _ND_FORMAT = 2
 
+# By device and identity. These are the objects, never their raw handles.
+_streams: dict[int, dict[object, Any]] = {}
+
 
 @dataclass(frozen=True)
 class Capabilities:
@@ -91,8 +94,17 @@ def current_stream(device: int) -> Any:
     torch_npu creates a device's streams only while it is current. Until then asking for one fails,
     and if the device is open, any backward pass aborts the process.
     """
+    # torch_npu takes far longer to make the object than to say which stream is current.
+    which = getattr(
+        getattr(sys.modules.get("torch_npu"), "_C", None), "_npu_getCurrentStream", None
+    )
+    if which and device in _streams and (known := _streams[device].get(which(device))):
+        return known
     with _npu().device(device):
-        return _npu().current_stream(device)
+        stream = _npu().current_stream(device)
+    if which:
+        _streams.setdefault(device, {})[which(device)] = stream
+    return stream
 
 
 def checked_stream(stream: object) -> Any:

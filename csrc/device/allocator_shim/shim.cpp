@@ -96,6 +96,7 @@ std::atomic<vendor::CreateContextFn> gather_context = nullptr;
                            memory::backend_name(), "'."));
 }
 
+// NOLINTBEGIN(modernize-use-override, clang-diagnostic-inconsistent-missing-override)
 class Shim final : public vendor::NPUAllocator {
  public:
   explicit Shim(vendor::NPUAllocator& theirs) : theirs_(theirs) {}
@@ -336,6 +337,7 @@ class Shim final : public vendor::NPUAllocator {
   std::mutex observers_mutex_;
   std::vector<vendor::OutOfMemoryObserver> observers_;
 };
+// NOLINTEND(modernize-use-override, clang-diagnostic-inconsistent-missing-override)
 
 }  // namespace
 }  // namespace npu::device

@@ -24,7 +24,7 @@ const T& only(const std::vector<T>& items) {
   return items.front();
 }
 
-const at::Tensor& dense(const at::Tensor& tensor) {
+at::Tensor dense(const at::Tensor& tensor) {
   TORCH_CHECK(!tensor.is_sparse(), "HCCL cannot transfer sparse tensors.");
   TORCH_CHECK(tensor.is_contiguous(), "Tensors must be contiguous for HCCL.");
   return tensor;
