@@ -7,7 +7,7 @@ NPU_STRATEGY_CONFIG=sim python examples/device_loader.py    # on a simulated dev
 import torch
 from torch import nn
 
-from npu_strategy import runtime
+import npu_strategy
 from npu_strategy.data import DataLoader
 
 
@@ -25,7 +25,7 @@ class Stripes(torch.utils.data.Dataset):
 
 
 def main() -> None:
-    print(f"Training on {runtime.describe()}")
+    print(f"Training on {npu_strategy.describe()}")
     torch.manual_seed(0)
     # A worker opens a device context as it starts, so keep the workers between epochs.
     loader = DataLoader(

@@ -13,7 +13,7 @@ import torch.multiprocessing
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from npu_strategy import runtime
+import npu_strategy
 from npu_strategy.data import SharedLoader
 
 LEARNING_RATES = (0.001, 0.01, 0.1)
@@ -34,11 +34,11 @@ def train(name: str, device: str, learning_rate: float) -> None:
 
 
 def main() -> None:
-    print(f"Sweeping on {runtime.describe()}", flush=True)
+    print(f"Sweeping on {npu_strategy.describe()}", flush=True)
     name = f"sweep-{os.getpid()}"
     spawn = torch.multiprocessing.get_context("spawn")
     for index, rate in enumerate(LEARNING_RATES):
-        device = f"npu:{index % runtime.device_count()}"
+        device = f"npu:{index % torch.npu.device_count()}"
         spawn.Process(target=train, args=(name, device, rate)).start()
 
     features = torch.randn(1024, 16)

@@ -8,7 +8,7 @@ import torch
 import torch.multiprocessing
 from torch import nn
 
-from npu_strategy import runtime
+import npu_strategy
 
 
 def evaluate(model: nn.Module, connection) -> None:
@@ -24,7 +24,7 @@ def new_batch() -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def main() -> None:
-    print(f"Training on {runtime.describe()}")
+    print(f"Training on {npu_strategy.describe()}")
     torch.manual_seed(0)
     model = nn.Linear(16, 1).to("npu")
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
