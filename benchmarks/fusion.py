@@ -1,14 +1,19 @@
-"""Fused kernels on CPU tensors, beside the same operators in eager torch and under Inductor."""
+"""Fused kernels on CPU tensors, beside the same operators in eager torch and under Inductor.
+
+Where torch has a kernel of its own for a case, that is a third peer.
+"""
 
 import itertools
 import statistics
 
 import torch
+import torch.nn.functional as F
 
 from benchmarks.harness import Figure, race, seconds
 from npu_strategy import fusion
 
 ROWS, COLUMNS = 4096, 1024
+TARGETS = {"eager": 2, "Inductor": 0.8}
 EPS, BETA1, BETA2, DECAY = 1e-6, 0.9, 0.999, 0.01
 
 
@@ -79,6 +84,13 @@ CASES = {
         lambda *s: [*(torch.randn(s) for _ in range(3)), torch.rand(s), 1e-3, 1.5, 20.0],
     ),
 }
+LIBRARY = {
+    "SwiGLU": lambda gate, up: F.silu(gate) * up,
+    "residual + RMSNorm": lambda x, residual, weight: F.rms_norm(
+        x + residual, [COLUMNS], weight, EPS
+    ),
+    "softmax": lambda x: x.softmax(-1),
+}
 
 
 def build(builder):
@@ -95,9 +107,13 @@ def throughput(name, eager, builder, make_inputs):
         "Inductor": lambda: compiled(*inputs),
         "fused": lambda: fused(*inputs),
     }
+    if library := LIBRARY.get(name):
+        torch.testing.assert_close(library(*inputs), eager(*inputs))
+        contenders["torch's own function"] = lambda: library(*inputs)
     times = race(contenders, rounds=80)
-    for peer, target in (("eager", 2), ("Inductor", 0.8)):
-        yield Figure(name, peer, times["fused"], times[peer], target)
+    fused_time = times.pop("fused")
+    for peer, time in times.items():
+        yield Figure(f"{name}, on the CPU", peer, fused_time, time, TARGETS.get(peer))
 
 
 def latency(builder, make_inputs):

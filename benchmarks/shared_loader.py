@@ -50,6 +50,7 @@ def measure() -> Iterator[Figure]:
     for _ in range(3):
         ours, theirs = processes.Pipe()
         processes.Process(target=train, args=(theirs, name)).start()
+        theirs.close()  # or that trainer's death would go unnoticed
         trainers.append(ours)
 
     def epoch(kind: str) -> None:

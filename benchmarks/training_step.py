@@ -68,7 +68,8 @@ def measure() -> Iterator[Figure]:
         torch.manual_seed(0)
         model, batch = make()
         contenders = {device: trainer(model, batch, device, steps) for device in ("cpu", "npu:0")}
-        torch.testing.assert_close(contenders["npu:0"](), contenders["cpu"](), rtol=1e-2, atol=0)
+        losses = ([train(), train()] for train in contenders.values())
+        torch.testing.assert_close(*losses, rtol=1e-2, atol=0)
         if steps > 1:
             contenders["inline"] = trainer(model, batch, "npu:0", steps, hand_over=False)
         cpu, npu, *inline = (time / steps for time in race(contenders, rounds=60).values())

@@ -22,7 +22,7 @@ _BEFORE_IF_CONFIGURED = {"torch": ("runtime.startup", "prepare")}
 _AFTER_IF_CONFIGURED = {
     "torch": ("runtime.startup", "attach"),
     "torch_npu": ("runtime.startup", "attach"),
-    "torch.distributed.fsdp.sharded_grad_scaler": ("runtime.distributed", "aim_sharded_scaler"),
+    "torch.distributed.fsdp.sharded_grad_scaler": ("runtime.torch_patches", "aim_sharded_scaler"),
 }
 _AFTER: "dict[str, tuple[str, ...]]" = {
     f"{namespace}.{connector}": ("lightning", "register", namespace)

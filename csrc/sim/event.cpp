@@ -64,7 +64,7 @@ void Event::make_wait(Stream& stream) {
 }
 
 template <typename Predicate>
-void Event::submit_wait(Stream& stream, Predicate ready) {
+void Event::submit_wait(Stream& stream, const Predicate& ready) {
   stream.submit({[self = shared_from_this(), ready](const Stream& waiting) {
     std::unique_lock lock(self->mutex_);
     while (!waiting.cancelled() && !self->changed_.wait_for(lock, kCancellationPoll, ready)) {

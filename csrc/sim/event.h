@@ -44,7 +44,7 @@ class Event : public std::enable_shared_from_this<Event> {
   void require_waitable() const;
   void require_host_visible() const;
   template <typename Predicate>
-  void submit_wait(Stream& stream, Predicate ready);
+  void submit_wait(Stream& stream, const Predicate& ready);
 
   const Kind kind_;
   const uint32_t flags_;

@@ -12,27 +12,20 @@ from types import SimpleNamespace
 from typing import Any
 
 from npu_strategy import _hook, runtime
+from npu_strategy._wrapping import wrap_if_present
 from npu_strategy.errors import ConfigError, UserError
 from npu_strategy.runtime import profiler
-from npu_strategy.runtime.distributed import prepare_hccl, register_comm_hook
+from npu_strategy.runtime.distributed import prepare_hccl
+from npu_strategy.runtime.torch_patches import register_comm_hook
 
 
 def apply(module: str) -> None:
     """Patch one of Accelerate's modules. The import hook calls this."""
     for path, wrapper in _WRAPPERS[module].items():
         owner, _, name = path.rpartition(".")
-        _wrap(getattr(sys.modules[module], owner) if owner else sys.modules[module], name, wrapper)
-
-
-def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    # Not every supported release has every function.
-    if stock := getattr(owner, name, None):
-
-        @functools.wraps(stock)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(stock, *args, **kwargs)
-
-        setattr(owner, name, wrapped)
+        wrap_if_present(
+            getattr(sys.modules[module], owner) if owner else sys.modules[module], name, wrapper
+        )
 
 
 def _is_npu_run() -> bool:

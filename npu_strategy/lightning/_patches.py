@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from npu_strategy import runtime
+from npu_strategy._wrapping import wrap
 from npu_strategy.lightning._accelerator import empty_cache, npu
 
 _FABRIC_OF = {"pytorch_lightning": "lightning_fabric", "lightning.pytorch": "lightning.fabric"}
@@ -39,7 +40,7 @@ class Integration:
             "_check_and_init_precision": self._choose_precision,
             "_check_config_and_set_final_flags": self._read_flags,
         }.items():
-            _wrap(self._connector_class, name, wrapper)
+            wrap(self._connector_class, name, wrapper)
 
     @property
     def _for_trainer(self) -> bool:
@@ -185,15 +186,15 @@ def patch_utilities(namespace: str) -> None:
         ("utilities.seed", _set_rng_states),
         ("strategies.launchers.multiprocessing", _inherit_rng_states),
     ):
-        _wrap(sys.modules[f"{namespace}.{module}"], "_collect_rng_states", _collect_rng_states)
-        _wrap(sys.modules[f"{namespace}.{module}"], "_set_rng_states", restore)
+        wrap(sys.modules[f"{namespace}.{module}"], "_collect_rng_states", _collect_rng_states)
+        wrap(sys.modules[f"{namespace}.{module}"], "_set_rng_states", restore)
     if namespace in _FABRIC_OF:
         tuner = sys.modules[f"{namespace}.tuner.batch_size_scaling"]
-        _wrap(tuner, "is_oom_error", _is_oom_error)
-        _wrap(tuner, "garbage_collection_cuda", _collect_garbage)
+        wrap(tuner, "is_oom_error", _is_oom_error)
+        wrap(tuner, "garbage_collection_cuda", _collect_garbage)
         callbacks = sys.modules[f"{namespace}.callbacks"]
-        _wrap(callbacks.ThroughputMonitor, "_update", _time_finished_work)
-        _wrap(callbacks.ThroughputMonitor, "setup", _accept_peak_flops)
+        wrap(callbacks.ThroughputMonitor, "_update", _time_finished_work)
+        wrap(callbacks.ThroughputMonitor, "setup", _accept_peak_flops)
 
 
 def _collect_rng_states(stock: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> Any:
@@ -248,14 +249,3 @@ def _accept_peak_flops(
         monitor.kwargs = given
     for meter in (monitor, *monitor._throughputs.values()):
         meter.available_flops = given["available_flops"]
-
-
-def _wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function with `wrapper`, which gets the original as its first argument."""
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
-
-    setattr(owner, name, wrapped)

@@ -67,10 +67,21 @@ def test_an_unknown_topic_is_refused():
     [["broadcast"], pytest.param([], marks=[pytest.mark.release, pytest.mark.timeout(3600)])],
 )
 def test_the_command_writes_its_three_files(tmp_path, topics):
-    result = run(*COMMAND, "-c", "sim", *topics, config=None, cwd=tmp_path, timeout=3600)
+    result = run(
+        *COMMAND,
+        "-c",
+        "sim",
+        "--set",
+        "sim.devices=16",
+        *topics,
+        config=None,
+        cwd=tmp_path,
+        timeout=3600,
+    )
     files = {file.name: file.read_text() for file in (tmp_path / "bench-results").iterdir()}
     assert sorted(files) == ["bench.json", "bench.md", "bench.svg"]
     assert result.stdout == files["bench.md"]
     data = json.loads(files["bench.json"])
+    assert all("torch-npu" in reason for reason in data["skipped"].values())
     assert data["machine"].startswith("simulated ")
     assert {figure["topic"] for figure in data["figures"]} == set(topics or bench.topics())

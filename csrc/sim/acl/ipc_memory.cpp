@@ -13,7 +13,9 @@ std::string key_from(const char* key) {
   return {key, strnlen(key, kIpcKeyBytes)};
 }
 
+// Each of the two calls has one flag.
 bool flag_from(uint64_t flags) {
+  static_assert(kToAnyone == 1 && kWithPeerAccess == 1);
   if (flags > 1) {
     fail(kRtParamInvalid, "unknown flags ", flags);
   }

@@ -59,7 +59,7 @@ void check_rank_count(uint32_t ranks) {
 void join(Runtime& runtime, uint32_t ranks, const RootInfo* info, uint32_t rank,
           const CommConfig& config, CommHandle* handle) {
   require_pointer(info, "rootInfo", kHcclNullPointer);
-  require_pointer(handle, "comm", kHcclNullPointer);
+  require_pointer(static_cast<void*>(handle), "comm", kHcclNullPointer);
   check_rank_count(ranks);
   if (rank >= ranks) {
     fail(kHcclBadParameter, "there is no rank ", rank, " among ", ranks);
@@ -89,7 +89,7 @@ HcclStatus HcclCommInitAll(uint32_t count, int32_t* devices, CommHandle* handles
     runtime.current_device();
     check_rank_count(count);
     require_pointer(devices, "devices", kHcclNullPointer);
-    require_pointer(handles, "comms", kHcclNullPointer);
+    require_pointer(static_cast<void*>(handles), "comms", kHcclNullPointer);
     const std::span indices(devices, count);
     for (const int32_t index : indices) {
       if (std::ranges::count(indices, index) > 1) {

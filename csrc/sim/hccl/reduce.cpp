@@ -65,7 +65,7 @@ T combine(T a, T b) {
 // A fixed length and a local total let the compiler vectorise, whatever `out` aliases.
 template <typename Format, ReduceOp kOp, size_t kLength>
 void reduce_block(std::span<const std::byte* const> sources, std::byte* out, size_t first) {
-  using Stored = typename Format::Stored;
+  using Stored = Format::Stored;
   std::array<decltype(Format::load({})), kLength> total;
   const auto* in = reinterpret_cast<const Stored*>(sources[0]) + first;
   for (size_t i = 0; i < kLength; ++i) {

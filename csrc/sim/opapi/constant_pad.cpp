@@ -32,7 +32,6 @@ struct Padding {
 
 // By aclDataType, or 0 for a type that is not known here.
 size_t element_size(int type) {
-  // NOLINTBEGIN(bugprone-switch-missing-default-case)
   switch (type) {
     case 2:   // ACL_INT8
     case 4:   // ACL_UINT8
@@ -52,9 +51,9 @@ size_t element_size(int type) {
     case 11:  // ACL_DOUBLE
     case 16:  // ACL_COMPLEX64
       return 8;
+    default:
+      return 0;
   }
-  // NOLINTEND(bugprone-switch-missing-default-case)
-  return 0;
 }
 
 template <typename T>
@@ -115,8 +114,8 @@ NPU_SIM_EXPORT AclStatus aclnnConstantPadNdGetWorkspaceSize(const void* input, c
                                                             const void* value, const void* output,
                                                             uint64_t* workspace, void** executor) {
   return acl_entry(__func__, [&](Runtime&) {
-    for (const void* argument :
-         std::initializer_list<const void*>{input, widths, value, output, workspace, executor}) {
+    for (const void* argument : std::initializer_list<const void*>{
+             input, widths, value, output, workspace, static_cast<void*>(executor)}) {
       require_pointer(argument, "an argument");
     }
     const auto& in = *static_cast<const Tensor*>(input);

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from npu_strategy.lightning._distributed import ShardedPrecision, mesh_on_npus, refuse_fp16_mixed
+from npu_strategy.lightning._sharding import ShardedPrecision, mesh_on_npus, refuse_fp16_mixed
 
 from ._upstream import lf
 from .multi_process import MultiProcessStrategy

@@ -3,7 +3,7 @@
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from npu_strategy.runtime.distributed import register_comm_hook
+from npu_strategy.runtime.torch_patches import register_comm_hook
 
 from ._upstream import pl
 from .multi_process import MultiProcessStrategy

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from npu_strategy.lightning._distributed import ShardedPrecision, mesh_on_npus, refuse_fp16_mixed
+from npu_strategy.lightning._sharding import ShardedPrecision, mesh_on_npus, refuse_fp16_mixed
 
 from ._upstream import pl
 from .multi_process import MultiProcessStrategy

@@ -16,7 +16,9 @@ import torch.distributed as dist
 from npu_strategy._build import build
 from npu_strategy.runtime import device_parts
 from npu_strategy.runtime.builtin import module as npu
-from npu_strategy.runtime.distributed import LONGEST_SECONDS, aim_sharded_scaler, fresh_store
+from npu_strategy.runtime.distributed import LONGEST_SECONDS
+from npu_strategy.runtime.rendezvous import fresh_store
+from npu_strategy.runtime.torch_patches import aim_sharded_scaler
 
 
 def register() -> None:
