@@ -55,14 +55,15 @@ def test_from_the_wheel_and_after_an_upgrade_to_a_cuda_build_of_torch(environmen
 
 def test_with_the_oldest_declared_dependencies(environment, wheel):
     """All but torch, whose oldest release has no CPU build on PyPI."""
-    declared = [line for line in metadata.requires("npu-strategy") if "extra" not in line]
+    (shipped,) = metadata.distributions(path=[str(wheel)])
+    declared = [line for line in shipped.requires if "extra" not in line]
     floors = filter(None, (re.match(r"(?!torch>)([\w-]+).*>=([\d.]+)", line) for line in declared))
     oldest = {floor[1]: floor[2] for floor in floors}
     oldest["lightning"] = oldest["pytorch-lightning"]
     environment.install(*BASE, wheel, *(f"{name}=={floor}" for name, floor in oldest.items()))
     environment.check_the_demo()
 
-    environment.install("pytest", "pytest-timeout", "hypothesis", "jsonschema")
+    environment.install("pytest", "pytest-timeout", "hypothesis", "jsonschema", "jsonargparse[signatures]")
     for name in ("tests", "configs", "examples"):
         shutil.copytree(ROOT / name, environment.home / name)
     shutil.copy(ROOT / "pyproject.toml", environment.home)
