@@ -63,7 +63,9 @@ def test_with_the_oldest_declared_dependencies(environment, wheel):
     environment.install(*BASE, wheel, *(f"{name}=={floor}" for name, floor in oldest.items()))
     environment.check_the_demo()
 
-    environment.install("pytest", "pytest-timeout", "hypothesis", "jsonschema", "jsonargparse[signatures]")
+    environment.install(
+        "pytest", "pytest-timeout", "hypothesis", "jsonschema", "jsonargparse[signatures]"
+    )
     for name in ("tests", "configs", "examples"):
         shutil.copytree(ROOT / name, environment.home / name)
     shutil.copy(ROOT / "pyproject.toml", environment.home)
