@@ -13,6 +13,7 @@
 #include <map>
 #include <thread>
 
+#include "sim/file_lock.h"
 #include "sim/memory.h"
 
 namespace npu::sim {
@@ -37,16 +38,6 @@ void poll_until(const Predicate& ready) {
   for (auto nap = 20us; !ready(); nap = std::min(nap * 2, kLongestNap)) {
     std::this_thread::sleep_for(nap);
   }
-}
-
-// One byte of the file for each process, which the kernel unlocks when that process ends.
-struct flock lock_of(int process) {
-  struct flock range = {};
-  range.l_type = F_WRLCK;
-  range.l_whence = SEEK_SET;
-  range.l_start = process;
-  range.l_len = 1;
-  return range;
 }
 
 }  // namespace
@@ -106,7 +97,7 @@ class IpcEvent::Table {
 
   explicit Table(int file)
       : file(file), mapping_(kSlots * sizeof(Slot), PROT_READ | PROT_WRITE, MAP_SHARED, file) {
-    struct flock range = lock_of(getpid());
+    struct flock range = lock_on(getpid());
     fcntl(file, F_SETLK, &range);
   }
   ~Table() { close(file); }
@@ -127,7 +118,7 @@ class IpcEvent::Table {
   }
 
   bool has_ended(int process) const {
-    struct flock range = lock_of(process);
+    struct flock range = lock_on(process);
     return process != getpid() && fcntl(file, F_GETLK, &range) == 0 && range.l_type == F_UNLCK;
   }
 

@@ -14,6 +14,8 @@
 #include <random>
 #include <system_error>
 
+#include "sim/file_lock.h"
+
 namespace npu::sim::hccl {
 namespace {
 
@@ -61,15 +63,6 @@ int create_board(RootInfo& info) {
   }
   std::memcpy(info.bytes, &address, sizeof address);
   return address.descriptor;
-}
-
-struct flock lock_on(uint32_t rank) {
-  struct flock lock{};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = rank;
-  lock.l_len = 1;
-  return lock;
 }
 
 }  // namespace
