@@ -1,16 +1,14 @@
-"""A training step on two devices with the engine of `npu_dp`."""
+"""A training step with the engine of `npu_dp`."""
 
 import copy
+import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor, nn
 
 import npu_strategy
 from benchmarks.harness import Figure, devices, race
-
-DEVICES = [0, 1]
 
 
 def stack_of_layers(depth: int, width: int) -> nn.Module:
@@ -41,44 +39,49 @@ def check_against_one_device(models: list[nn.Module], batch: Tensor) -> None:
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
-def overhead() -> Iterator[Figure]:
-    plain = stack_of_layers(100, 16).to("npu:0")
-    batch = torch.randn(32, 16, device="npu:0")
+def tiny_transformer() -> nn.Module:
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True) for _ in range(6))
+    return nn.Sequential(*layers, nn.Linear(32, 4))
+
+
+def overhead(
+    case: str, plain: nn.Module, batch: Tensor, count: int, target: float | None
+) -> Iterator[Figure]:
     models = {
-        "one device": plain,
-        "torch.nn.DataParallel": nn.DataParallel(copy.deepcopy(plain), DEVICES),
-        "npu_strategy.DataParallel": npu_strategy.DataParallel(copy.deepcopy(plain), DEVICES),
+        "one device": plain.to("npu:0"),
+        "torch.nn.DataParallel": nn.DataParallel(copy.deepcopy(plain), devices(count)),
+        "npu_strategy.DataParallel": npu_strategy.DataParallel(
+            copy.deepcopy(plain), devices(count)
+        ),
     }
     check_against_one_device(list(models.values()), batch)
     times = race({name: stepper(model, batch) for name, model in models.items()}, rounds=60)
     one, stock, ours = times.values()
-    yield Figure("200 tiny tensors", "torch.nn.DataParallel", ours, stock, 1.5)
-    yield Figure("200 tiny tensors", "one device", ours, one)
+    yield Figure(f"{case}, {count} devices", "torch.nn.DataParallel", ours, stock, target)
+    yield Figure(f"{case}, {count} devices", "one device", ours, one)
 
 
-def throughput() -> Figure:
-    plain = stack_of_layers(4, 512)
+def compute_bound(count: int) -> Figure:
+    """In CPU time, since the simulated devices share this machine's cores."""
+    plain = stack_of_layers(4, 512).to("npu:0")
     batch = torch.randn(4096, 512, device="npu:0")
-    ours = npu_strategy.DataParallel(copy.deepcopy(plain), DEVICES)
-    check_against_one_device([copy.deepcopy(plain).to("npu:0"), ours], batch)
-    halves = [
-        stepper(copy.deepcopy(plain).to(f"npu:{index}"), half.to(f"npu:{index}"))
-        for index, half in zip(DEVICES, batch.chunk(2), strict=True)
-    ]
-    pools = [
-        ThreadPoolExecutor(1, initializer=torch.npu.set_device, initargs=(i,)) for i in DEVICES
-    ]
-
-    def independently() -> None:
-        for future in [pool.submit(half) for pool, half in zip(pools, halves, strict=True)]:
-            future.result()
-
-    times = race({"ours": stepper(ours, batch), "theirs": independently})
-    return Figure("compute-bound", "two independent threads", **times, target=0.9)
+    ours = npu_strategy.DataParallel(copy.deepcopy(plain), devices(count))
+    check_against_one_device([plain, ours], batch)
+    steps = {"ours": stepper(ours, batch), "theirs": stepper(plain, batch)}
+    times = race(steps, clock=time.process_time)
+    return Figure(
+        f"compute-bound, {count} devices, CPU time", "one device", **times, target=1 / 1.1
+    )
 
 
 def measure() -> Iterator[Figure]:
-    devices(len(DEVICES))
+    devices(2)
     torch.set_num_threads(1)
-    yield from overhead()
-    yield throughput()
+    rows, sequences = torch.randn(32, 16, device="npu:0"), torch.randn(8, 8, 32, device="npu:0")
+    for count, target, for_transformer in ((2, 1.7, None), (4, 2.2, 1.5)):
+        yield from overhead("200 tiny tensors", stack_of_layers(100, 16), rows, count, target)
+        yield from overhead(
+            "tiny transformer", tiny_transformer(), sequences, count, for_transformer
+        )
+        yield compute_bound(count)

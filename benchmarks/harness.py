@@ -42,7 +42,11 @@ def seconds(function: Callable[..., object], *arguments: object) -> float:
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 30, warm_up: int = 3
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 30,
+    warm_up: int = 3,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """Median seconds per call. A contender that starts asynchronous work must also wait for it.
 
@@ -55,5 +59,7 @@ def race(
         if number == rounds // 2:
             order.reverse()
         for name in order:
-            samples[name].append(seconds(contenders[name]))
+            start = clock()
+            contenders[name]()
+            samples[name].append(clock() - start)
     return {name: statistics.median(times[warm_up:]) for name, times in samples.items()}

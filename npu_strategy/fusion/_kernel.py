@@ -6,8 +6,10 @@ from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from npu_strategy import runtime
+from npu_strategy.fusion._axes import output_axes
 from npu_strategy.fusion._builder import Builder
 from npu_strategy.fusion._call import Call, Signature
 from npu_strategy.fusion._dvm import DvmExecutor
@@ -74,6 +76,8 @@ class Kernel:
     def __call__(self, *inputs: Tensor | Number) -> Any:
         """Return the output, or a tuple of them if the kernel stores several."""
         self._check_count(len(inputs), outputs=0)
+        if has_torch_function(inputs):  # This is how `npu_dp` gets to run it on each device.
+            return handle_torch_function(Kernel.__call__, inputs, self, *inputs)
         results = self._execute(inputs, None)
         return results[0] if len(results) == 1 else tuple(results)
 
@@ -128,6 +132,9 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         # Spawned ranks and copied modules take the graph, and make executors of their own.
         return Kernel, (self._graph, self._choice)
+
+    def _output_axes(self, inputs: Sequence[object], axis: int) -> list[int | None] | None:
+        return output_axes(self._graph, self._signature.bind(inputs, None).shapes, axis)
 
     def _check_count(self, given: int, outputs: int) -> None:
         inputs = len(self._graph.parameters)

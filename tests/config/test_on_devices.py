@@ -47,7 +47,7 @@ def observe_all():
 def under_npu_dp():
     import pytorch_lightning as pl
 
-    replicas = []
+    seen = []
 
     class Model(pl.LightningModule):
         def __init__(self):
@@ -55,15 +55,16 @@ def under_npu_dp():
             self.layer = torch.nn.Linear(4, 1)
 
         def training_step(self, batch):
-            replicas.append(observe(self.layer.weight.device))
-            return self.layer(batch).mean()
+            output = self.layer(batch)
+            seen.extend(observe(piece.device) for piece in output.pieces)
+            return output.mean()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     trainer = pl.Trainer(accelerator="npu", strategy="npu_dp", max_steps=1, barebones=True)
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(8, 4), batch_size=8))
-    return sorted(replicas)
+    return sorted(seen)
 
 
 def in_child():

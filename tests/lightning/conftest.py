@@ -1,7 +1,6 @@
 import importlib
 import logging
 import os
-import threading
 
 import pytest
 
@@ -20,10 +19,7 @@ def lf(request):
 def _leave_nothing_behind(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     environment = dict(os.environ)
-    threads = set(threading.enumerate())
     caplog.set_level(logging.WARNING, "npu_strategy")
     yield
     os.environ.clear()
     os.environ.update(environment)
-    new = set(threading.enumerate()) - threads
-    assert not [thread for thread in new if thread.name.startswith("npu_dp")]

@@ -3,10 +3,6 @@
 import copy
 import gc
 import signal
-import threading
-import time
-import traceback
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -14,9 +10,10 @@ import torch
 import torchmetrics
 from torch import nn
 from torch.nn import functional as F
-from torchmetrics.functional.classification import multiclass_f1_score
 
 from tests.lightning.support import classifier, loader, make_trainer, ours
+from tests.parallel.support import devices_of
+from tests.support.lanes import needs_torch_npu
 
 
 def with_step(pl, step):
@@ -38,20 +35,15 @@ def on_cpu(pl, model, **options):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("strategy", ["npu_dp", "npu_dp_forward"])
-def test_each_replica_runs_on_its_own_device_and_the_weights_match(pl, strategy):
+def test_every_device_works_and_the_weights_match(pl, strategy):
     seen = set()
     model = classifier(pl)
-    model.net.register_forward_hook(
-        lambda net, _, output: seen.add(
-            (output.device.index, net[0].weight.device.index, torch.npu.current_device())
-        )
-    )
+    model.net.register_forward_hook(lambda _, __, output: seen.update(devices_of(output)))
     trainer = fit(pl, model, strategy=strategy, max_epochs=2)
-    assert seen == {(index,) * 3 for index in range(4)}
+    assert seen == {0, 1, 2, 3}
     expected = on_cpu(pl, classifier(pl), max_epochs=2)
     torch.testing.assert_close(model.state_dict(), expected, atol=1e-5, rtol=0)
     assert (trainer.world_size, trainer.num_devices) == (1, 4)
-    assert "forward" not in vars(model)
     assert trainer.validate(model, loader(), verbose=False) == [
         pytest.approx(
             make_trainer(pl, accelerator="cpu").validate(model, loader(), verbose=False)[0]
@@ -59,7 +51,6 @@ def test_each_replica_runs_on_its_own_device_and_the_weights_match(pl, strategy)
     ]
 
 
-@pytest.mark.parametrize("strategy", ["npu_dp", "npu_dp_forward"])
 @pytest.mark.parametrize(
     ("precision", "dtype", "tolerance"),
     [
@@ -68,34 +59,17 @@ def test_each_replica_runs_on_its_own_device_and_the_weights_match(pl, strategy)
         ("bf16-true", torch.bfloat16, 2e-2),
     ],
 )
-def test_replicas_compute_in_the_precision(pl, strategy, precision, dtype, tolerance):
+def test_every_device_computes_in_the_precision(pl, precision, dtype, tolerance):
     seen = set()
     model = classifier(pl)
-    model.net.register_forward_hook(lambda _, __, out: seen.add((out.device.index, out.dtype)))
-    fit(pl, model, strategy=strategy, precision=precision, gradient_clip_val=1.0)
+    model.net.register_forward_hook(
+        lambda _, __, out: seen.update((p.device.index, p.dtype) for p in out.pieces)
+    )
+    fit(pl, model, precision=precision, gradient_clip_val=1.0)
     assert seen == {(index, dtype) for index in range(4)}
     assert torch.get_default_dtype() == torch.float32
     expected = on_cpu(pl, classifier(pl), gradient_clip_val=1.0)
     torch.testing.assert_close(model.float().state_dict(), expected, atol=tolerance, rtol=0)
-
-
-def test_an_unknown_loss_gets_one_line_and_runs_once(pl, caplog):
-    shared = SimpleNamespace(samples=[])
-
-    def step(self, x, y):
-        shared.samples.append(len(x))
-        return F.cross_entropy(self(x), y) + self(x).square().mean()
-
-    fit(pl, with_step(pl, step))
-    [line] = [r.getMessage() for r in caplog.records if r.name.startswith("npu_strategy")]
-    for words in ("mean over samples", "loss_reduction", "npu_dp_forward", "verify=True"):
-        assert words in line
-    assert sum(shared.samples) == 22
-
-
-def test_a_known_loss_gets_no_line(pl, caplog):
-    fit(pl, classifier(pl))
-    assert not [record for record in caplog.records if record.name.startswith("npu_strategy")]
 
 
 def test_verify_passes_an_exact_step_and_leaves_no_trace(pl, caplog):
@@ -115,85 +89,16 @@ def test_verify_passes_an_exact_step_and_leaves_no_trace(pl, caplog):
     assert caplog.text.count("Verified") == 1
 
 
-def test_verify_catches_a_loss_that_couples_samples(pl):
-    model = with_step(pl, lambda self, x, y: (self(x) @ self(x).T).logsumexp(1).mean())
-    with pytest.raises(RuntimeError, match=r"differs from one device's.*npu_dp_forward"):
-        fit(pl, model, strategy=ours(pl).NPUDataParallelStrategy(verify=True))
-
-
-def test_verify_says_when_it_cannot_compare(pl):
-    model = with_step(pl, lambda self, x, y: self(torch.randn_like(x)).mean())
-    with pytest.warns(UserWarning, match="draws random numbers"):
-        fit(pl, model, strategy=ours(pl).NPUDataParallelStrategy(verify=True))
-
-
-def test_steps_that_cannot_be_split_are_refused_and_forward_mode_takes_them(pl):
-    manual = classifier(pl)
-    manual.automatic_optimization = False
-    with pytest.raises(ValueError, match=r"manual optimization.*npu_dp_forward"):
-        fit(pl, manual)
-
-    def training_step(self, dataloader_iter):
-        (x, y), *_ = next(dataloader_iter)
-        return F.cross_entropy(self(x.to(self.device)), y.to(self.device))
-
-    iterating = classifier(pl)
-    type(iterating).training_step = training_step
-    with pytest.raises(ValueError, match=r"dataloader_iter.*npu_dp_forward"):
-        fit(pl, iterating)
-    fit(pl, iterating, strategy="npu_dp_forward")
-    torch.testing.assert_close(iterating.state_dict(), on_cpu(pl, classifier(pl)))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"num_nodes": 2}, "npu_ddp"),
-        ({"sync_batchnorm": True}, "npu_ddp"),
         ({"accelerator": "cpu"}, "runs on NPUs"),
     ],
 )
 def test_trainer_arguments_that_do_not_fit(pl, options, message):
     with pytest.raises(ValueError, match=message):
         make_trainer(pl, strategy="npu_dp", **options)
-
-
-def test_a_step_cannot_step_a_scheduler(pl):
-    def step(self, x, y):
-        self.lr_schedulers().step()
-        return self(x).mean()
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters())
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
-
-    model = with_step(pl, step)
-    type(model).configure_optimizers = configure_optimizers
-    with pytest.raises(RuntimeError, match="cannot step a scheduler"):
-        fit(pl, model)
-
-
-@pytest.mark.parametrize(
-    "statistic",
-    [
-        lambda logits, y: logits.median(),
-        lambda logits, y: logits.mean(0).max(),
-        lambda logits, y: multiclass_f1_score(logits, y, 3),
-        lambda logits, y: sum(row.abs().mean() for row in logits),
-    ],
-)
-def test_a_logged_value_that_cannot_be_combined_is_named_and_averaged(pl, statistic, caplog):
-    def step(self, x, y):
-        self.log("score", statistic(x[:, :3], y))
-        return self(x).mean()
-
-    trainer = fit(pl, with_step(pl, step), devices=2, limit_train_batches=1)
-    x, y = next(iter(loader()))
-    halves = torch.stack(
-        [statistic(a[:, :3], b) for a, b in zip(x.chunk(2), y.chunk(2), strict=True)]
-    )
-    assert trainer.callback_metrics["score"].item() == pytest.approx(halves.mean().item())
-    assert caplog.text.count("`self.log['score']` is not a plain mean") == 1
 
 
 @pytest.mark.parametrize("steps", [12, pytest.param(1000, marks=pytest.mark.full)])
@@ -241,68 +146,77 @@ def test_fabric_logs_a_lightning_modules_values_once():
     model = fabric.setup(with_step(lightning, step))
     model.training_step(fabric.to_device([torch.ones(8, 6), torch.ones(8)]), 0)
     logger.log_metrics.assert_called_once_with(metrics={"total": 48}, step=None)
-    del model
-    gc.collect()
 
 
-def test_forward_mode_finds_the_children_or_says_that_nothing_was_split(pl):
-    model = with_step(pl, lambda self, x, y: F.cross_entropy(self.net(x), y))
-    with pytest.warns(UserWarning, match="did not call `self.forward`"):
-        fit(pl, model, strategy="npu_dp_forward")
-    with pytest.raises(ValueError, match=r"'encoder'.*\['net'\]"):
-        fit(pl, model, strategy=ours(pl).NPUDataParallelForwardStrategy(["encoder"]))
+def test_a_step_that_fetches_its_own_batches_is_split(pl):
+    def training_step(self, dataloader_iter):
+        (x, y), *_ = next(dataloader_iter)
+        seen.update(devices_of(logits := self(x.to(self.device))))
+        return F.cross_entropy(logits, y.to(self.device))
 
-    del type(model).forward
-    seen = set()
-    model.net[0].register_forward_hook(lambda _, __, output: seen.add(output.device.index))
-    fit(pl, model, strategy="npu_dp_forward")
+    model, seen = classifier(pl), set()
+    type(model).training_step = training_step
+    fit(pl, model)
     assert seen == {0, 1, 2, 3}
+    torch.testing.assert_close(model.state_dict(), on_cpu(pl, classifier(pl)))
 
 
-class Spilled(Exception):
-    pass
+def test_the_forward_strategys_arguments_are_accepted(pl, caplog):
+    strategy = ours(pl).NPUDataParallelForwardStrategy
+    with pytest.raises(ValueError, match=r"`modules` names \['encoder'\]"):
+        fit(pl, classifier(pl), strategy=strategy(["encoder"]))
+    model = classifier(pl)
+    fit(pl, model, strategy=strategy("net.0", loss_reduction="sum", split_batch=print))
+    torch.testing.assert_close(model.state_dict(), on_cpu(pl, classifier(pl)))
+    assert caplog.text.count("default cut") == 1
 
 
-def test_a_failure_surfaces_as_itself_and_stops_the_others(pl):
+def test_sync_batchnorm_is_what_happens_anyway(pl):
+    def make():
+        model = classifier(pl)
+        model.net[1] = nn.BatchNorm1d(8)
+        return model
+
+    fit(pl, model := make(), sync_batchnorm=True)
+    torch.testing.assert_close(model.state_dict(), on_cpu(pl, make()), atol=1e-4, rtol=1e-4)
+
+
+@needs_torch_npu
+@pytest.mark.parametrize("name", ["NpuFusedAdamW", "NpuFusedSGD"])
+def test_fused_optimizers_may_move_the_weights_into_one_buffer(name):
+    import pytorch_lightning as pl
+    import torch_npu
+
+    def train(**options):
+        model = classifier(pl)
+        optimizer = getattr(torch_npu.optim, name)
+        type(model).configure_optimizers = lambda self: optimizer(self.parameters(), lr=0.05)
+        fit(pl, model, **options)
+        return model.state_dict()
+
+    torch.testing.assert_close(train(), train(strategy="auto", devices=1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("error", [KeyError("coffee"), KeyboardInterrupt()])
+def test_a_failure_surfaces_as_itself(pl, error):
     def step(self, x, y):
-        if self.device.index == 2:
-            raise Spilled("coffee")
-        if self.device.index == 1:
-            self.total.update(x.sum())  # Waits for the others.
-        while True:
-            self(x)
+        self(x)
+        raise error
 
-    model = with_step(pl, step)
-    model.total = torchmetrics.SumMetric()
-    with pytest.raises(Spilled, match=r"(?s)coffee.*replica 2, on npu:2") as caught:
-        fit(pl, model)
-    assert traceback.extract_tb(caught.tb)[-1].line == 'raise Spilled("coffee")'
-
-
-def test_ctrl_c_ends_the_run(pl):
-    def step(self, x, y):
-        if self.device.index == 3:
-            signal.raise_signal(signal.SIGINT)  # To this thread, so it wakes no other.
-        while True:
-            self(x)
-            time.sleep(0.001)
-
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    trainer = make_trainer(pl, strategy="npu_dp")
+    handler = signal.getsignal(signal.SIGINT)
     try:
-        with pytest.raises(SystemExit):
-            trainer.fit(with_step(pl, step), loader())
+        with pytest.raises(KeyError if isinstance(error, KeyError) else SystemExit):
+            fit(pl, with_step(pl, step))
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert trainer.interrupted
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("npu_dp")]
+    assert torch._C._len_torch_function_stack() == 0
 
 
 def test_the_tuner_finds_a_batch_size_and_a_learning_rate():
     import pytorch_lightning as pl
 
     def step(self, x, y):
-        if len(x) > 3:
+        if len(x) > 12:
             torch.empty(1 << 40, device=self.device)
         return F.cross_entropy(self(x), y)
 
@@ -327,7 +241,7 @@ def test_fabric(lf, strategy, tmp_path):
     def train(**options):
         torch.manual_seed(0)
         fabric, model, seen = lf.Fabric(**options), Model(6, 3), set()
-        model.register_forward_hook(lambda _, __, output: seen.add(str(output.device)))
+        model.register_forward_hook(lambda _, __, output: seen.update(devices_of(output)))
         model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
         model.mark_forward_method("loss")
         for x, y in fabric.setup_dataloaders(loader()):
@@ -339,6 +253,5 @@ def test_fabric(lf, strategy, tmp_path):
         return torch.load(tmp_path / "saved"), seen
 
     found, seen = train(accelerator="npu", strategy=strategy, devices=3)
-    assert seen == {"npu:0", "npu:1", "npu:2"}
+    assert seen == {0, 1, 2}
     torch.testing.assert_close(found, train(accelerator="cpu")[0])
-    gc.collect()

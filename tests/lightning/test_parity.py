@@ -1,4 +1,4 @@
-"""`npu_dp` and `npu_dp_forward` against one CPU: weights, logs, outputs and attributes."""
+"""`npu_dp` against one CPU: weights, logs, outputs and attributes."""
 
 import dataclasses
 import functools
@@ -8,14 +8,11 @@ import pytest
 import pytorch_lightning as pl
 import torch
 
-from npu_strategy.lightning.pytorch_lightning import (
-    NPUDataParallelForwardStrategy,
-    NPUDataParallelStrategy,
-)
+from npu_strategy.lightning.pytorch_lightning import NPUDataParallelStrategy
 from tests.lightning.cases import CASES
 from tests.lightning.support import make_trainer
+from tests.parallel.support import devices_of
 
-STRATEGIES = {"npu_dp": NPUDataParallelStrategy, "npu_dp_forward": NPUDataParallelForwardStrategy}
 TOLERANCE = 1e-5
 
 
@@ -81,7 +78,7 @@ class Spy:
     devices: set
 
     def __call__(self, module, args, output):
-        self.devices.add(str(output.device))
+        self.devices.update(devices_of(output))
 
 
 class Batches:
@@ -100,25 +97,13 @@ def on_one_cpu(case):
     return run(case, accelerator="cpu")[0]
 
 
-# The quick tier has one count for each strategy: four gives even shards, and three uneven ones.
-QUICK = {"npu_dp": 4, "npu_dp_forward": 3}
-
-
-@pytest.mark.parametrize(
-    ("name", "strategy", "devices"),
-    [
-        pytest.param(name, strategy, n, marks=() if n == QUICK[strategy] else pytest.mark.full)
-        for name, case in CASES.items()
-        for strategy in case.strategies
-        for n in (2, 3, 4)
-    ],
-)
-def test_matches_one_cpu(name, strategy, devices, caplog, recwarn):
+@pytest.mark.parametrize("devices", [pytest.param(n, marks=pytest.mark.full) for n in (2, 3)] + [4])
+@pytest.mark.parametrize("name", CASES)
+def test_matches_one_cpu(name, devices, caplog, recwarn):
     case = CASES[name]
-    chosen = STRATEGIES[strategy](**case.strategy_options)
-    found, used = run(case, strategy=chosen, devices=devices)
-    assert used == {f"npu:{index}" for index in range(devices)}
+    strategy = NPUDataParallelStrategy(**case.strategy_options)
+    found, used = run(case, strategy=strategy, devices=devices)
+    assert used == set(range(devices))
     assert_matches(found, on_one_cpu(case))
     lines = [*caplog.messages, *(str(warning.message) for warning in recwarn)]
-    ours = [line for line in lines if line.startswith("npu_dp") and "were summed" not in line]
-    assert not [line for line in ours if not any(part in line for part in case.says)]
+    assert not [line for line in lines if line.startswith("npu_dp") and "were summed" not in line]

@@ -1,4 +1,4 @@
-"""`npu_strategy.DataParallel`: results, thread state, memory and refusals."""
+"""`npu_strategy.DataParallel`: results, options, memory and what it says."""
 
 import copy
 import gc
@@ -13,8 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanSquaredError
 
 from npu_strategy import DataParallel, comm
-from tests.parallel.support import Lambda
+from npu_strategy.parallel.rules import RULES
+from npu_strategy.parallel.rules.call import Rule
+from npu_strategy.parallel.split import wrap
+from tests.parallel.support import Lambda, assert_matches_cpu, devices_of
 from tests.support import simulator
+from tests.support.process import ROOT, last_json, run_python
 
 
 def mlp():
@@ -34,10 +38,6 @@ def train(model, device, sizes=(9, 8, 3, 1)):
     return [parameter.detach().cpu() for parameter in model.parameters()]
 
 
-def replica_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("npu_dp")]
-
-
 @pytest.mark.smoke
 @pytest.mark.parametrize("device_ids", [None, [2, 0], ["npu:1"]])
 def test_training_matches_one_cpu(device_ids):
@@ -55,30 +55,17 @@ def test_gradients_travel_by_hccl():
 @pytest.mark.parametrize("transport", ["auto", "copy"])
 def test_side_streams_and_delays_change_nothing(transport):
     model = DataParallel(mlp())
-    streams, seen = [torch.npu.Stream(index) for index in range(4)], set()
-    model.module.register_forward_hook(lambda *_: seen.add(torch.npu.current_stream()))
+    streams = [torch.npu.Stream(index) for index in range(4)]
     torch.npu.synchronize()
     simulator.jitter(1e-3)
     with comm.transport(transport), torch.npu.stream(streams[3]), torch.npu.stream(streams[2]):  # noqa: SIM117
         with torch.npu.stream(streams[1]), torch.npu.stream(streams[0]):
             found = train(model, "npu:0")
-    assert seen == set(streams)
     torch.testing.assert_close(found, train(mlp(), "cpu"))
 
 
-def test_only_devices_with_samples_run():
-    seen = []
-
-    def forward(self, x, *, scale, names):
-        seen.append((x.device.index, torch.npu.current_device(), len(x), names))
-        return self.layer(x) * scale
-
-    output = DataParallel(Lambda(forward))(torch.ones(3, 4), scale=2, names=["a", "b", "c"])
-    assert sorted(seen) == [(0, 0, 1, ["a"]), (1, 1, 1, ["b"]), (2, 2, 1, ["c"])]
-    assert output.shape == (3, 3)
-
-
-def test_inputs_get_gradients_and_second_derivatives_work():
+@pytest.mark.parametrize("source", ["npu:0", "npu:2"])
+def test_inputs_get_gradients_and_second_derivatives_work(source):
     def curvature(model, x):
         x.requires_grad_()
         slopes = torch.autograd.grad(model(x).square().sum(), model.parameters(), create_graph=True)
@@ -86,11 +73,11 @@ def test_inputs_get_gradients_and_second_derivatives_work():
         return [t.grad.cpu() for t in (x, *model.parameters())]
 
     x = torch.randn(6, 4)
-    found = curvature(DataParallel(mlp()), x.to("npu:0"))
+    found = curvature(DataParallel(mlp()), x.to(source))
     torch.testing.assert_close(found, curvature(mlp(), x), rtol=1e-4, atol=1e-4)
 
 
-def test_replicas_inherit_the_callers_modes():
+def test_the_callers_modes_hold():
     def forward(self, x):
         output = self.layer(x)
         return f"{output.dtype} {output.requires_grad} {output.is_inference()}"
@@ -115,27 +102,6 @@ def test_each_shard_gets_its_own_noise_and_a_seed_repeats_it():
     torch.manual_seed(3)
     torch.npu.default_generators[0].manual_seed(4)  # As a checkpoint from one device does.
     assert len(model(torch.ones(4, 5)).cpu().unique(dim=0)) == 4
-
-
-@pytest.mark.parametrize(("samples", "sizes"), [(10, [3, 3, 2, 2]), (5, [3, 2]), (3, [3])])
-def test_batch_norm_works_by_shard_and_keeps_the_first_statistics(samples, sizes):
-    torch.manual_seed(0)
-    reference = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
-    model = DataParallel(copy.deepcopy(reference))
-    x = torch.randn(samples, 4)
-    model(x).square().mean().backward()
-
-    first, *others = x.split(sizes)
-    outputs = [reference(first)]
-    buffers = dict(reference.named_buffers())
-    for shard in others:
-        scratch = {name: buffer.clone() for name, buffer in buffers.items()}
-        outputs.append(torch.func.functional_call(reference, scratch, shard))
-    torch.cat(outputs).square().mean().backward()
-
-    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(found.grad.cpu(), expected.grad, atol=1e-5, rtol=1e-4)
-    torch.testing.assert_close({n: b.cpu() for n, b in model.module.named_buffers()}, buffers)
 
 
 def test_a_loss_that_is_returned_is_the_whole_batchs():
@@ -163,10 +129,8 @@ def test_memory_is_flat_and_freed():
         assert allocated() == early
     finally:
         gc.enable()
-    assert len(replica_threads()) == 4
     del model
     gc.collect()
-    assert not replica_threads()
     assert allocated() == before
 
 
@@ -185,47 +149,13 @@ def test_bad_device_ids(device_ids):
         DataParallel(mlp(), device_ids)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda net: net[0].cpu(), "`0.weight` is on cpu"),
-        (lambda net: net.append(nn.LazyLinear(2)), "lazy module"),
-        (lambda net: net[0].compile(backend="eager"), "compiled or scripted"),
-        (lambda net: net.append(torch.compile(nn.Tanh(), backend="eager")), "compiled or scripted"),
-        (lambda net: net.append(DataParallel(nn.Tanh())), "one level of data parallelism"),
-    ],
-)
-def test_modules_that_cannot_be_replicated(change, message):
-    model = DataParallel(mlp())
-    change(model.module)
-    with pytest.raises(RuntimeError, match=message):
-        model(torch.ones(4, 4))
-    model.close()
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda self: self.layer.weight.requires_grad_(False),
-        lambda self: self.layer.bias.requires_grad_(True),
-        lambda self: setattr(self, "layer", nn.Identity()),
-    ],
-)
-def test_a_replica_cannot_change_the_layers(change):
-    model = DataParallel(Lambda(lambda self, x: change(self) is None))
-    model.module.layer.bias.requires_grad_(False)
-    with pytest.raises(RuntimeError, match="cannot freeze, unfreeze, add or replace"):
-        model(torch.ones(4, 4))
-    model.close()
-
-
 def test_no_gradient_passes_from_one_npu_to_another_inside_autograd():
     """Autograd would order it with a wait for the other device's event, which some chips skip."""
 
     def forward(self, x):
         logits = self.layer(x + self.offset)
         self.kept = logits.square().mean().sqrt()
-        return logits, logits.sum(), list(logits), self.error(logits, x[:, :3])
+        return logits, logits.sum(), list(logits), self.error(logits, x[:, :3].clone())
 
     def edges(node, seen):
         for child, slot in node.next_functions:
@@ -241,7 +171,7 @@ def test_no_gradient_passes_from_one_npu_to_another_inside_autograd():
     model.module.offset, model.module.error = x[0] * 2, MeanSquaredError().to("npu:0")
     logits, total, rows, error = model(x)
     loss = logits.mean() + total + torch.stack(rows).mean() + error + model.module.kept
-    slopes = torch.autograd.grad(loss, [x, *model.parameters()], create_graph=True)
+    slopes = torch.autograd.grad(loss, [x, *model.module.layer.parameters()], create_graph=True)
     found = set(edges((loss + sum(slope.sum() for slope in slopes)).grad_fn, set()))
     assert {end.index for _, end in found} == {None, 0, 1, 2, 3}
     assert not [(a, b) for a, b in found if a != b and a.type == b.type]
@@ -281,3 +211,165 @@ def test_reentrant_checkpointing_with_one_rank_late_to_the_sum(late):
         loss.backward()
     reference(x).backward()
     torch.testing.assert_close(model.module.layer.weight.grad.cpu(), reference.layer.weight.grad)
+
+
+@pytest.mark.parametrize(
+    ("samples", "expected"), [(9, [0, 1, 2, 3]), (3, [0, 1, 2]), (1, [0]), (0, [0])]
+)
+def test_the_step_runs_once_and_only_devices_with_samples_work(samples, expected):
+    seen = []
+
+    def forward(self, x, *, scale, names):
+        output = self.layer(x) * scale
+        seen.append((devices_of(output), threading.current_thread(), names))
+        return output
+
+    output = DataParallel(Lambda(forward))(torch.ones(samples, 4), scale=2, names=["a", "b"])
+    assert seen == [(expected, threading.current_thread(), ["a", "b"])]
+    assert (type(output), output.shape) == (torch.Tensor, (samples, 3))
+
+
+@pytest.mark.parametrize("samples", [10, 5, 2])
+@pytest.mark.parametrize("options", [{}, {"affine": False, "momentum": None}])
+def test_batch_norm_has_the_whole_batchs_statistics(samples, options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv1d(4, 3, 1), nn.BatchNorm1d(3, **options), nn.Conv1d(3, 2, 2))
+    assert_matches_cpu(model, torch.randn(samples, 4, 5) + 3, tolerance=1e-4)
+
+
+def test_work_that_has_become_whole_is_split_again():
+    def forward(self, x):
+        mixed = self.layer(x)[torch.tensor([3, 1, 0, 2, 4, 5])]
+        seen.extend(devices_of(t) for t in (mixed, self.head(mixed), x.tanh()))
+
+    seen = []
+    DataParallel(Lambda(forward))(torch.ones(6, 4))
+    assert seen == [[0], [0, 1, 2, 3], [0, 1, 2, 3]]
+
+
+def said(caplog):
+    return [r.getMessage() for r in caplog.records if r.name.startswith("npu_strategy")]
+
+
+def test_a_slow_step_names_the_function_and_the_line_once(caplog):
+    def forward(self, x):
+        return self.layer(x).cummax(0).values.exp().sin()
+
+    model = DataParallel(Lambda(forward))
+    for _ in range(5):
+        model(torch.ones(10000, 4))
+    [line] = said(caplog)
+    assert "`cummax`" in line
+    assert f"{__file__}:{forward.__code__.co_firstlineno + 1}." in line
+
+
+def test_a_step_that_shares_its_work_says_nothing(caplog):
+    DataParallel(mlp())(torch.ones(10000, 4))
+    assert said(caplog) == []
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_split_batch_chooses_the_sizes(axis, caplog):
+    def split_batch(batch, devices):
+        return [(((x,), {}), x.shape[axis]) for x in batch[0][0].split([1, 6, 3], axis)]
+
+    def forward(self, x):
+        output = self.layer(x)
+        shapes.append([piece.shape[axis] for piece in getattr(output, "pieces", [])])
+        return output
+
+    shapes, x = [], torch.randn(10, 5, 4).transpose(0, axis).contiguous()
+    assert_matches_cpu(Lambda(forward), x, split_batch=split_batch)
+    assert (shapes[0], said(caplog)) == ([1, 6, 3], [])
+
+
+def test_shards_that_are_not_slices_get_the_default_cut_and_one_notice(caplog):
+    def deal(batch, devices):
+        return [(((x,), {}), len(x)) for x in (batch[0][0][i::devices] for i in range(devices))]
+
+    assert_matches_cpu(mlp(), torch.randn(9, 4), split_batch=deal)(torch.ones(9, 4))
+    [line] = said(caplog)
+    assert "default cut" in line
+    with pytest.raises(ValueError, match="from 1 to 4 pairs"):
+        DataParallel(mlp(), split_batch=lambda batch, devices: [batch])(torch.ones(9, 4))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", len])
+def test_loss_reduction_changes_nothing(reduction):
+    model = Lambda(lambda self, x: self.layer(x).mean() + self.layer(x).square().sum())
+    assert_matches_cpu(model, torch.randn(9, 4), loss_reduction=reduction)
+
+
+@pytest.mark.parametrize(
+    ("what", "spoil"),
+    [("result", lambda y: y * 1.02), ("gradient", lambda y: y * 2 - y.detach())],
+)
+def test_verify_names_a_function_that_is_wrong_on_another_device(what, spoil, monkeypatch):
+    def faulty(call):
+        x = call.input
+        return wrap([spoil(p.tanh()) if p.device.index == 2 else p.tanh() for p in x.pieces], x.cut)
+
+    monkeypatch.setitem(RULES, torch.tanh, Rule(faulty))
+    with pytest.raises(RuntimeError, match=rf"the {what} of `tanh`.*\[\[9, 8\]\]"):
+        DataParallel(mlp(), verify=True)(torch.randn(9, 4))
+
+
+@pytest.mark.parametrize("part", ["", "module", "module.2"])
+def test_compiled_modules_run_uncompiled_and_say_so(part, caplog):
+    model = DataParallel(mlp())
+    if part == "module":
+        model.module = torch.compile(model.module, backend="eager")
+    else:
+        model.get_submodule(part).compile(backend="eager")
+    found = model(torch.ones(4, 4))
+    torch.testing.assert_close(found.cpu(), mlp()(torch.ones(4, 4)))
+    assert ["uncompiled" in line for line in said(caplog)] == [True]
+
+
+def test_an_old_backward_hook_gets_one_devices_gradients(caplog):
+    model = mlp()
+    model[1].register_backward_hook(lambda _, given, out: (given[0].flip(0),))
+    assert_matches_cpu(model, torch.randn(9, 4))
+    assert ["register_full_backward_hook" in line for line in said(caplog)] == [True]
+
+
+def test_lazy_and_nested_modules():
+    model = DataParallel(nn.Sequential(nn.LazyLinear(4), DataParallel(mlp()), nn.LazyBatchNorm1d()))
+    model(torch.randn(6, 5)).square().sum().backward()
+    assert {p.grad.device for p in model.parameters()} == {torch.device("npu:0")}
+    inner = DataParallel(mlp(), [1, 2])
+    with pytest.raises(RuntimeError, match="one level of data parallelism"):
+        DataParallel(Lambda(lambda self, x: inner(x)))(torch.randn(6, 4))
+
+
+def test_an_error_is_one_devices_and_leaves_no_mode_behind():
+    model = DataParallel(mlp())
+    model.module[2].cpu()
+    with pytest.raises(RuntimeError, match="same device"):
+        model(torch.ones(4, 4))
+    assert torch._C._len_torch_function_stack() == 0
+
+
+def test_a_pickle_from_the_first_release_loads():
+    stored = pickle.dumps(DataParallel(nn.Tanh(), [0, 1], loss_reduction="sum"), protocol=2)
+    stored = stored.replace(b"parallel.module\n", b"parallel._module\n")
+    assert b"parallel._module" in stored
+    assert pickle.loads(stored)(torch.zeros(4, 2)).device == torch.device("npu:0")
+
+
+@pytest.mark.parametrize("transport", ["auto", pytest.param("copy", marks=pytest.mark.full)])
+def test_sixteen_devices(transport):
+    script = """
+        import torch
+        from tests.parallel.support import Lambda, assert_matches_cpu, devices_of
+
+        def forward(self, x):
+            used.append(devices_of(h := self.layer(x)))
+            return h.square().mean(), h @ h.T
+
+        used = []
+        assert_matches_cpu(Lambda(forward), torch.randn(35, 4), devices=range(16), tolerance=1e-4)
+        print(used[0])
+    """
+    config = f"{{runtime: sim, sim: {{devices: 16}}, comm: {{transport: {transport}}}}}"
+    assert last_json(run_python(script, config=config, cwd=ROOT)) == list(range(16))

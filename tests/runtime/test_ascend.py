@@ -23,8 +23,9 @@ class Line(pl.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
     def training_step(self, batch):
-        devices.add(str(self.weight.device))
-        return (self.weight * batch - 3).square().mean()
+        product = self.weight * batch
+        devices.update(str(piece.device) for piece in product.pieces)
+        return (product - 3).square().mean()
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.4)
 

@@ -43,9 +43,9 @@ class NPUDataParallelStrategy(OneProcessStrategy, lf.strategies.DataParallelStra
             )
 
     def setup_module(self, module: nn.Module) -> Any:
-        from npu_strategy.lightning._fabric_module import FabricDataParallel
+        from npu_strategy.parallel import DataParallel
 
-        return FabricDataParallel(module, self.parallel_devices, **self._options)
+        return DataParallel(module, self.parallel_devices, **self._options)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return tensor

@@ -1,33 +1,35 @@
 """The Trainer's `npu_dp`: one process that drives several NPUs."""
 
-import inspect
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from ._upstream import pl
 from .single_device import OneProcessStrategy
 
 if TYPE_CHECKING:
-    from npu_strategy.parallel._engine import Engine
+    from npu_strategy.parallel import Engine
 
 T = TypeVar("T")
 
-_STEPS = {
-    "fit": ("training_step", "validation_step"),
-    "validate": ("validation_step",),
-    "test": ("test_step",),
-    "predict": ("predict_step",),
-}
 
+class NPUDataParallelStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy):
+    """`npu_dp`: runs each step once, on tensors that lie in pieces on the NPUs.
 
-class ReplicatingStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy):
-    """To Lightning this is one device, the first: hooks, callbacks and optimizers run there."""
+    To Lightning this is one device, the first: hooks, callbacks and optimizers run there.
 
-    strategy_name: str
+    Args:
+        loss_reduction: Has no effect, since every loss is computed as on one device.
+        split_batch: Chooses each device's number of samples. It gets the batch and the number of
+            devices, and returns up to that many pairs of a shard and its number of samples.
+        verify: On the first batch, compare each split function with one device, and raise if it
+            differs.
+    """
+
+    strategy_name = "npu_dp"
     global_rank = local_rank = node_rank = 0
     world_size = 1
     num_nodes = 1
@@ -46,12 +48,7 @@ class ReplicatingStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy):
             "split_batch": split_batch,
             "verify": verify,
         }
-        self._running: Engine | None = None
-
-    @property
-    def _engine(self) -> "Engine":
-        assert self._running is not None, "The strategy is not set up."
-        return self._running
+        self._engine: Engine | None = None
 
     @property
     def root_device(self) -> torch.device:
@@ -70,25 +67,21 @@ class ReplicatingStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy):
                 "`npu_dp` drives all its NPUs from one process. For several processes or nodes, use"
                 " `strategy='npu_ddp'`."
             )
-        if self._layer_sync is not None:
-            raise ValueError("`sync_batchnorm=True` needs `strategy='npu_ddp'`.")
 
     def setup(self, trainer: "pl.Trainer") -> None:
-        from npu_strategy.lightning._journal import LogJournal
-        from npu_strategy.parallel._engine import Engine
+        from npu_strategy.parallel import Engine
 
-        self._running = Engine(self._devices, journal=LogJournal, **self._options)
+        self._engine = Engine([device.index for device in self._devices], **self._options)
         super().setup(trainer)
 
     def teardown(self) -> None:
-        if self._running is not None:
-            self._running.close()
-            for carrier, times in self._running.reductions.items():
+        if self._engine is not None:
+            for carrier, times in self._engine.sums.items():
                 pl.utilities.rank_zero_info(
                     f"{self.strategy_name}: gradients were summed over"
                     f" {len(self._devices)} NPUs {times} times, through {carrier}."
                 )
-        self._running = None
+        self._engine = None
         super().teardown()
 
     def model_to_device(self) -> None:
@@ -111,84 +104,53 @@ class ReplicatingStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy):
         return decision
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_running": None}
+        return {**super().__getstate__(), "_engine": None}
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().training_step, args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().validation_step, args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().test_step, args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().predict_step, args, kwargs)
+
+    def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        assert self._engine is not None
+        assert self.lightning_module is not None
+        # A step that takes a `dataloader_iter` fetches its batches itself.
+        batch = None if isinstance(args[0], Iterator) else args[0]
+        return self._engine.run(self.lightning_module, lambda: step(*args, **kwargs), batch)
 
 
-class NPUDataParallelStrategy(ReplicatingStrategy):
-    """`npu_dp`: runs each step on a shard of the batch on every NPU, and merges what it did.
+class NPUDataParallelForwardStrategy(NPUDataParallelStrategy):
+    """`npu_dp_forward`: the same as `npu_dp`, except that it never calls `split_batch`.
 
     Args:
-        loss_reduction: How the loss was reduced, where that cannot be read from it: "mean" over
-            samples, "sum", or a function from a shard of the batch to its weight in a mean.
-        split_batch: Replaces the splitting along dimension 0. It gets the batch and the number of
-            devices, and returns up to that many pairs of a shard and its number of samples.
-        verify: Compare the first training batch with one device, and raise if it differs.
+        modules: Names of submodules. They must exist, and have no other effect.
+        kwargs: As for `NPUDataParallelStrategy`.
     """
 
-    strategy_name = "npu_dp"
+    strategy_name = "npu_dp_forward"
+
+    def __init__(self, modules: Sequence[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._modules = [modules] if isinstance(modules, str) else modules or []
 
     def setup(self, trainer: "pl.Trainer") -> None:
         module = trainer.lightning_module
-        assert trainer.state.fn is not None
-        if trainer.state.fn == "fit" and not module.automatic_optimization:
+        if missing := set(self._modules) - set(dict(module.named_modules(remove_duplicate=False))):
             raise ValueError(
-                "`npu_dp` runs `training_step` once for each device, so it cannot call the"
-                " optimizer there. For manual optimization use `strategy='npu_dp_forward'`."
+                f"`modules` names {sorted(missing)}, which {type(module).__name__} does not have."
+                " The argument has no effect, so you can leave it out."
             )
-        for step in _STEPS[trainer.state.fn.value]:
-            if "dataloader_iter" in inspect.signature(getattr(module, step)).parameters:
-                raise ValueError(
-                    f"`{step}` takes a `dataloader_iter`, so `npu_dp` has no batch to split. Use"
-                    " `strategy='npu_dp_forward'`."
-                )
+        if self._options["split_batch"] is not None:
+            logging.getLogger("npu_strategy.parallel").warning(
+                "npu_dp_forward: `split_batch` cuts the arguments of `forward`, but the whole step"
+                " is split, so the default cut is used. The result is the same."
+            )
+            self._options["split_batch"] = None
         super().setup(trainer)
-
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        before = self._scheduler_steps()
-        with self.precision_plugin.train_step_context():
-            output = self._step("training_step", *args, **kwargs)
-        if len(self._devices) > 1 and any(s.last_epoch != n for s, n in before):
-            raise RuntimeError(
-                "`npu_dp` runs `training_step` once for each device, so it cannot step a scheduler"
-                " there. Return the scheduler from `configure_optimizers` with `'interval':"
-                " 'step'`, or use `strategy='npu_dp_forward'`."
-            )
-        return output
-
-    def _scheduler_steps(self) -> list[tuple[LRScheduler, int]]:
-        module = self.lightning_module
-        found = (
-            *(config.scheduler for config in self.lr_scheduler_configs),
-            *vars(module).values(),
-        )
-        return [(each, each.last_epoch) for each in found if isinstance(each, LRScheduler)]
-
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.precision_plugin.val_step_context():
-            return self._step("validation_step", *args, **kwargs)
-
-    def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.precision_plugin.test_step_context():
-            return self._step("test_step", *args, **kwargs)
-
-    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.precision_plugin.predict_step_context():
-            return self._step("predict_step", *args, **kwargs)
-
-    def _step(self, name: str, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        from npu_strategy.parallel._engine import Call
-
-        module = self.lightning_module
-        assert module is not None
-
-        def invoke(replica: Any, shard: Any) -> Any:
-            return getattr(replica, name)(shard, *args, **kwargs)
-
-        def move(shard: Any, device: torch.device) -> Any:
-            dataloader_idx = args[1] if len(args) > 1 else 0
-            return module._call_batch_hook(
-                "transfer_batch_to_device", shard, device, dataloader_idx
-            )
-
-        call = Call(module, name, batch, invoke, move=move, has_loss=name != "predict_step")
-        return self._engine.run(call)

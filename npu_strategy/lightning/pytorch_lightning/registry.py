@@ -5,8 +5,7 @@ from npu_strategy.lightning._patches import Integration
 
 from ._upstream import pl
 from .accelerator import NPUAccelerator
-from .data_parallel import NPUDataParallelStrategy
-from .data_parallel_forward import NPUDataParallelForwardStrategy
+from .data_parallel import NPUDataParallelForwardStrategy, NPUDataParallelStrategy
 from .ddp import NPUDDPStrategy
 from .precision import NPUMixedPrecision
 from .profiler import NPUProfiler
@@ -31,7 +30,7 @@ if "npu" not in pl.accelerators.AcceleratorRegistry:
 
 _register = pl.strategies.StrategyRegistry.register
 _register("npu_dp", NPUDataParallelStrategy, "One process; each step is split over NPUs")
-_register("npu_dp_forward", NPUDataParallelForwardStrategy, "One process; only forward is split")
+_register("npu_dp_forward", NPUDataParallelForwardStrategy, "The same as npu_dp")
 _register("npu_fsdp", NPUFSDPStrategy, "One process per NPU; the model is sharded")
 for _name, _arguments in DDP_VARIANTS.items():
     _register(_name, NPUDDPStrategy, "One process and one model per NPU", **_arguments)

@@ -21,14 +21,11 @@ def rows(size, seed):
 class Case(pl.LightningModule):
     """By default a classifier with a mean loss. Subclasses change one thing."""
 
-    strategies = ("npu_dp", "npu_dp_forward")
     trainer_options = {}  # noqa: RUF012
     strategy_options = {}  # noqa: RUF012
     sizes = SIZES
     kept = ()
     """Attributes to compare after the run."""
-    says = ()
-    """Parts of the log lines and warnings that the case may cause."""
 
     def __init_subclass__(cls):
         CASES[cls.__name__] = cls

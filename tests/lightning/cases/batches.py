@@ -16,7 +16,6 @@ class Record:
 
 class DictBatch(Case):
     sizes = (10, 8, 6, 2, 1)  # Six is also the length of the scale.
-    says = ("['scale'] does not have one row",)
 
     def collate(self, x, y):
         return {"ids": tuple(map(str, y.tolist())), "inputs": {"x": x}, "scale": torch.ones(6)}
@@ -72,7 +71,6 @@ def split_columns(batch, devices):
 
 
 class TimeFirst(Case):
-    strategies = ("npu_dp",)
     strategy_options = {"split_batch": split_columns}  # noqa: RUF012
 
     def collate(self, x, y):

@@ -35,16 +35,12 @@ class MeanOfSelection(Case):
 
 
 class StackedMeans(Case):
-    says = ("The loss is not",)
-
     def criterion(self, logits, y):
         terms = torch.stack([F.cross_entropy(logits, y), logits.square().mean()])
         return (terms * torch.tensor([1.0, 0.1], device=self.device)).sum()
 
 
 class SumOfFeatureMeans(Case):
-    says = ("The loss is not",)
-
     def criterion(self, logits, y):
         return (logits - F.one_hot(y, 3)).square().mean(0).sum()
 
@@ -81,7 +77,6 @@ class ClassWeights(Case):
 
 class ToldSum(Case):
     strategy_options = {"loss_reduction": "sum"}  # noqa: RUF012
-    strategies = ("npu_dp",)
 
     def criterion(self, logits, y):
         return F.cross_entropy(logits, y, reduction="sum") + 0.1 * logits.square().sum()
@@ -89,7 +84,6 @@ class ToldSum(Case):
 
 class ToldWeights(IgnoredTargets):
     strategy_options = {"loss_reduction": lambda shard: (shard[1] >= 0).sum()}  # noqa: RUF012
-    strategies = ("npu_dp",)
 
     def criterion(self, logits, y):
         return 2 * F.cross_entropy(logits, y)
@@ -99,16 +93,11 @@ class ToldWeights(IgnoredTargets):
 
 
 class Contrastive(Case):
-    strategies = ("npu_dp_forward",)
-
     def criterion(self, logits, y):
         return F.cross_entropy(logits @ logits.T, torch.arange(len(y), device=self.device))
 
 
 class ManualOptimization(Case):
-    strategies = ("npu_dp_forward",)
-    strategy_options = {"modules": ["body", "head"]}  # noqa: RUF012
-
     def build(self):
         self.automatic_optimization = False
 
@@ -124,8 +113,6 @@ class ManualOptimization(Case):
 
 
 class GradientPenalty(Case):
-    says = ("The loss is not",)
-
     def training_step(self, batch, batch_idx):
         x = batch[0].clone().requires_grad_()
         [slope] = torch.autograd.grad(self(x).sum(), x, create_graph=True)
@@ -139,8 +126,6 @@ class NegatedPeak(Case):
 
 class TermsFromForward(Case):
     """A variational autoencoder returns one term, and keeps another."""
-
-    strategies = ("npu_dp_forward",)
 
     def forward(self, x):
         hidden = self.body(x)

@@ -21,7 +21,7 @@ class TiedFrozenUnused(Case):
     def forward(self, x):
         hidden = self.alias(self.again(self.body(x)))
         chosen = x[:, :1] > 1
-        if chosen.any():  # On some devices only.
+        if chosen.any():
             hidden = hidden + chosen * self.expert(hidden)
         return self.head(hidden)
 
@@ -70,9 +70,6 @@ class Checkpointed(Case):
 
 
 class CheckpointedFromOutside(Case):
-    strategies = ("npu_dp_forward",)
-    strategy_options = {"modules": "body"}  # noqa: RUF012
-
     def forward(self, x):
         return self.head(checkpoint(self.body, x, use_reentrant=False))
 

@@ -56,8 +56,6 @@ class Metrics(Case):
 
 
 class Outputs(Case):
-    strategies = ("npu_dp",)
-
     def predict_step(self, batch, batch_idx):
         x, y = batch
         logits = self(x)
@@ -84,7 +82,6 @@ class Outputs(Case):
 
 
 class DerivedValues(Case):
-    strategies = ("npu_dp",)
     sizes = (12, 10, 6, 2)  # Some shards have as many samples as a layer has rows.
 
     def build(self):

@@ -36,7 +36,6 @@ class Attributes(Case):
 
 
 class GrowingAttributes(Case):
-    strategies = ("npu_dp",)
     sizes = (10, 8, 9, 6, 2, 1)  # Some have shards of three, as there are classes.
     kept = ("all_logits", "newest_first", "array", "labels", "rows", "flat", "last", "elements")
 
@@ -63,9 +62,7 @@ class GrowingAttributes(Case):
 
 
 class Tallies(Case):
-    strategies = ("npu_dp",)
     kept = ("by_class", "counter")
-    says = ("their increments are added up",)
 
     def build(self):
         self.by_class, self.counter = [0, 0, 0], Counter()
@@ -80,7 +77,6 @@ class Tallies(Case):
 
 
 class OneSampleEach(Case):
-    strategies = ("npu_dp",)
     sizes = (4, 2, 3)
     kept = ("losses", "records", "labels")
 

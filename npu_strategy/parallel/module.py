@@ -5,24 +5,27 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 from npu_strategy import runtime
-from npu_strategy.parallel._engine import Engine, LossReduction, SplitBatch, forward_call
+from npu_strategy.parallel.engine import Engine, LossReduction, SplitBatch
+from npu_strategy.parallel.transfers import broadcast
+from npu_strategy.parallel.tree import fields, rebuild
 
 M = TypeVar("M", bound=nn.Module)
 
 
 class DataParallel(nn.Module, Generic[M]):
-    """Splits each call of `module` over NPUs, and returns what one device would have.
+    """Shares the work of each call of `module` among NPUs, and returns what one device would have.
 
     Args:
         module: It is moved to the first device, where the outputs and gradients arrive.
         device_ids: The NPUs to use. All of them by default.
-        loss_reduction: How a scalar loss that `module` returns was reduced, where that cannot be
-            read from it: "mean", "sum", or a function that weighs a shard's `(args, kwargs)`.
-        split_batch: Replaces the splitting along dimension 0. It gets `(args, kwargs)` and the
+        loss_reduction: Has no effect, since every loss is computed as on one device.
+        split_batch: Chooses each device's number of samples. It gets `(args, kwargs)` and the
             number of devices, and returns up to that many `((args, kwargs), samples)`.
-        verify: Compare the first call that has gradients with one device, and raise if it differs.
+        verify: On the first call, compare each split function with one device, and raise if it
+            differs.
     """
 
     def __init__(
@@ -42,27 +45,38 @@ class DataParallel(nn.Module, Generic[M]):
             "split_batch": split_batch,
             "verify": verify,
         }
-        self._engine = self._make_engine()
-        self.module = module.to(self._engine.devices[0])
+        self._engine = Engine(self.device_ids, **self._options)
+        self.module = module.to(self._first)
 
-    def _make_engine(self, **options: Any) -> Engine:
-        devices = [torch.device("npu", index) for index in self.device_ids]
-        return Engine(devices, **self._options, **options)
+    @property
+    def _first(self) -> torch.device:
+        return torch.device("npu", self.device_ids[0])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = forward_call(self.module, "__call__", args, kwargs, move_from_host=True)
-        return self._engine.run(call)
+        args, kwargs = batch = _moved((args, kwargs), self._first)
+        return self._engine.run(self.module, lambda: self.module(*args, **kwargs), batch)
 
     def close(self) -> None:
-        """End the threads and free the other devices' weights, as collecting this object does."""
-        self._engine.close()
+        """Has no effect: nothing is kept on the other devices between calls."""
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_engine"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._engine = self._make_engine()
+        self._engine = Engine(self.device_ids, **self._options)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Objects other than modules that have a `to`, such as graphs, move themselves."""
+    if isinstance(value, torch.Tensor) and value.device.type == "npu" and value.device != device:
+        return broadcast([value], (value.device.index, device.index))[1][0]
+    members = None if isinstance(value, PackedSequence) else fields(value)
+    if members is None:
+        is_movable = hasattr(value, "to") and not isinstance(value, nn.Module)
+        return value.to(device) if is_movable else value
+    moved = {key: _moved(member, device) for key, member in members.items()}
+    return value if all(moved[key] is members[key] for key in moved) else rebuild(value, moved)
 
 
 def _indices(device_ids: Sequence[int | str | torch.device] | None) -> list[int]:

@@ -2,13 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-
-Path = tuple[Any, ...]
 
 
 def fields(value: Any) -> dict[Any, Any] | None:
@@ -62,7 +60,8 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     members = fields(value)
     if members is None:
         return value
-    return rebuild(value, {key: map_tensors(function, item) for key, item in members.items()})
+    mapped = {key: map_tensors(function, item) for key, item in members.items()}
+    return value if all(mapped[key] is members[key] for key in mapped) else rebuild(value, mapped)
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -74,40 +73,5 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(member)
 
 
-def same_values(first: Any, other: Any) -> bool:
-    """Whether two arrays of one shape are equal, NaN for NaN."""
-    if isinstance(first, torch.Tensor):
-        first, other = first.detach().cpu(), other.detach().cpu()
-    return bool(((first == other) | ((first != first) & (other != other))).all())
-
-
-def all_equal(values: Sequence[Any]) -> bool:
-    first, *others = values
-    if isinstance(first, torch.Tensor) and all(isinstance(v, torch.Tensor) for v in others):
-        on_host = first.detach().cpu()
-        return all(torch.equal(on_host, other.detach().cpu()) for other in others)
-    if is_array(first):
-        return all(first.shape == other.shape and same_values(first, other) for other in others)
-    return all(other is first or bool(other == first) for other in others)
-
-
-def holds_arrays(value: Any) -> bool:
-    """Whether an object that is not a container has tensors of its own."""
-    if isinstance(value, torch.Tensor | torch.nn.Module) or fields(value) is not None:
-        return False
-    return hasattr(value, "to") or any(map(is_array, getattr(value, "__dict__", {}).values()))
-
-
-def is_array(value: Any) -> bool:
-    """Whether `value` is a tensor or a NumPy array, and has rows."""
-    is_known = isinstance(value, torch.Tensor) or type(value).__name__ == "ndarray"
-    return is_known and value.ndim > 0
-
-
-def is_plain_sequence(value: Any) -> bool:
-    return type(value) in (list, tuple)
-
-
-def spell(path: Path) -> str:
-    """A tuple in a path only tells it from others of the same spelling."""
-    return f"{path[0]}" + "".join(f"[{key!r}]" for key in path[1:] if type(key) is not tuple)
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]

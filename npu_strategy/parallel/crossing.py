@@ -1,0 +1,104 @@
+"""Autograd edges between NPUs that do not go directly from one NPU to another.
+
+For each gradient on a direct edge, autograd makes one device wait for another's event. Some chips
+do not wait, torch_npu may destroy the event while the wait is still in its task queue, and a model
+has hundreds of gradients. So the edges here carry a token on the host. The gradients are handed
+over beside the graph, and travel by collectives, which order themselves.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_strategy import runtime
+
+Gradients = Sequence[Tensor | None]
+Backward = Callable[[list[Gradients]], Gradients]
+
+
+class Streams:
+    """The current stream of each device, for work that autograd's threads will do later."""
+
+    def __init__(self, devices: Sequence[int]) -> None:
+        self._streams = {index: runtime.current_stream(index) for index in devices}
+
+    def restored(self) -> ExitStack:
+        stack = ExitStack()
+        for index, stream in self._streams.items():
+            if stream != runtime.current_stream(index):
+                stack.enter_context(torch.get_device_module("npu").stream(stream))
+        return stack
+
+
+def cross(
+    inputs: Sequence[Tensor],
+    rows: Sequence[Sequence[Tensor]],
+    devices: Sequence[int],
+    backward: Backward,
+) -> list[Sequence[Tensor]]:
+    """Hang `rows` of new tensors, each row on one device, in the graph under `inputs`.
+
+    `backward` maps the gradients of `rows` to those of `inputs`.
+    """
+    if not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)):
+        return list(rows)
+    link = _Link(rows, Streams(devices), backward)
+    with torch._C._DisableTorchDispatch():  # The tokens are no business of a dispatch mode's.
+        token = _apply(_Depart, link, *inputs)
+    return [_apply(_Arrive, token, link, index, row) for index, row in enumerate(rows)]
+
+
+# The C++ entry point, which is below the hook that other custom functions go through.
+_apply = vars(torch._C._FunctionBase)["apply"]
+
+
+class _Link:
+    def __init__(
+        self, rows: Sequence[Sequence[Tensor]], streams: Streams, backward: Backward
+    ) -> None:
+        self._nothing: list[Gradients] = [[None] * len(row) for row in rows]
+        self._streams, self._backward = streams, backward
+        # By backward pass, since reentrant checkpointing runs one pass inside another.
+        self._arrived: dict[int, list[Gradients]] = {}
+
+    def hand_over(self, index: int, gradients: Gradients) -> None:
+        task = torch._C._current_graph_task_id()
+        self._arrived.setdefault(task, self._nothing.copy())[index] = gradients
+
+    def carry_back(self) -> Gradients:
+        with self._streams.restored():
+            return self._backward(self._arrived.pop(torch._C._current_graph_task_id()))
+
+
+def _token() -> Tensor:
+    return torch.zeros((), dtype=torch.float32, device="cpu")
+
+
+class _Depart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: _Link, *inputs: Tensor) -> Tensor:
+        ctx.link = link
+        return _token()
+
+    @staticmethod
+    def backward(ctx: Any, *token: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.link.carry_back()
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, token: Tensor, link: _Link, index: int, row: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        # Zeros in place of None would let weight decay and momentum move unused parameters.
+        ctx.set_materialize_grads(False)
+        ctx.link, ctx.index = link, index
+        return tuple(row)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.link.hand_over(ctx.index, gradients)
+        return _token(), None, None, None

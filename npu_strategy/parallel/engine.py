@@ -1,0 +1,170 @@
+"""Runs one call of a module on several devices, and returns what one device would have."""
+
+import logging
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from npu_strategy import runtime
+from npu_strategy.comm._transport import uses_hccl
+from npu_strategy.parallel import entry_points
+from npu_strategy.parallel.placement import Placement
+from npu_strategy.parallel.slowness import MeasuredStep
+from npu_strategy.parallel.split import Split, copy_to_first, make_whole
+from npu_strategy.parallel.step import Step, active
+from npu_strategy.parallel.tree import map_tensors, tensors_in
+from npu_strategy.parallel.verify import VerifiedStep
+
+LossReduction = Literal["mean", "sum"] | Callable[[Any], float | Tensor] | None
+SplitBatch = Callable[[Any, int], Sequence[tuple[Any, int]]] | None
+
+_logger = logging.getLogger("npu_strategy.parallel")
+_UNCOMPILED = "Compiled modules run uncompiled. To compile them, use `npu_ddp`."
+
+
+class Engine:
+    def __init__(
+        self,
+        devices: Sequence[int],
+        *,
+        loss_reduction: LossReduction = None,
+        split_batch: SplitBatch = None,
+        verify: bool = False,
+    ) -> None:
+        if not (loss_reduction in (None, "mean", "sum") or callable(loss_reduction)):
+            raise ValueError(
+                f"`loss_reduction={loss_reduction!r}` must be 'mean', 'sum' or a function. It has"
+                " no effect, so you can also leave it out."
+            )
+        self.devices = tuple(devices)
+        self.sums: Counter[str] = Counter()
+        """How often gradients were summed, by what carried them."""
+        self._split_batch, self._must_verify = split_batch, verify
+        self._calls: Counter[bool] = Counter()
+        self._said: set[str] = set()
+
+    def run(self, module: nn.Module, call: Callable[[], Any], batch: Any) -> Any:
+        """Make `call`, which uses `module` and `batch` on the first device, share its work."""
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._run_uncompiled)(module, call, batch)
+        if (outer := active()) and outer.placement.devices:
+            if outer.placement.devices[0] != self.devices[0]:
+                raise RuntimeError(
+                    "A DataParallel is running inside a step that has another first device. Use"
+                    " one level of data parallelism: remove the inner DataParallel."
+                )
+            return call()
+        modules = list(module.modules())
+        with torch.get_device_module("npu").device(self.devices[0]):
+            runtime.current_stream(self.devices[0])
+            if len(self.devices) == 1 or self._has_old_backward_hooks(modules):
+                return call()
+            entry_points.install()
+            step = self._new_step(
+                Placement(self.devices, modules, self._sizes(batch), self._count), batch
+            )
+            try:
+                with self._uncompiled(modules), step:
+                    output = call()
+            finally:
+                step.placement.clear()
+            self._report(step)
+            return map_tensors(_returned, output)
+
+    def _run_uncompiled(self, *arguments: Any) -> Any:
+        self._say(_UNCOMPILED)
+        return self.run(*arguments)
+
+    def _new_step(self, placement: Placement, batch: Any) -> Step:
+        is_training = torch.is_grad_enabled()
+        self._calls[is_training] += 1
+        calls = self._calls[is_training]
+        if self._must_verify and calls == 1:
+            return VerifiedStep(placement, batch)
+        # Measuring costs time on every call of a function, so it grows rarer as the run goes on.
+        if calls.bit_count() == 1 and "slow" not in self._said:
+            return MeasuredStep(placement, batch)
+        return Step(placement, batch)
+
+    def _report(self, step: Step) -> None:
+        if isinstance(step, VerifiedStep):
+            self._say(step.summary())
+        elif isinstance(step, MeasuredStep) and (complaint := step.complaint()):
+            self._say(complaint, "slow")
+
+    def _say(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
+            # Any lower level is dropped by a script that has not set up logging.
+            _logger.warning("npu_dp: %s", message)
+
+    def _count(self) -> None:
+        self.sums["HCCL" if uses_hccl(self.devices) else "device copies"] += 1
+
+    def _has_old_backward_hooks(self, modules: Sequence[nn.Module]) -> bool:
+        """Such a hook is put on the module's last operator, of which each device has its own."""
+        hooked = [m for m in modules if m._is_full_backward_hook is False and m._backward_hooks]
+        if hooked:
+            self._say(
+                f"A {type(hooked[0]).__name__} has a hook from `register_backward_hook`, so the"
+                f" step runs on npu:{self.devices[0]} alone. Use `register_full_backward_hook`."
+            )
+        return bool(hooked)
+
+    def _uncompiled(self, modules: Sequence[nn.Module]) -> AbstractContextManager[Any]:
+        if "torch._dynamo" not in sys.modules:
+            return nullcontext()
+        if any("_orig_mod" in m._modules or m._compiled_call_impl for m in modules):
+            self._say(_UNCOMPILED)
+        stance: AbstractContextManager[Any] = torch.compiler.set_stance("force_eager")
+        return stance
+
+    def _sizes(self, batch: Any) -> tuple[int, ...]:
+        """Each device's number of samples, if `split_batch` gives a cut that can be followed."""
+        if self._split_batch is None or batch is None:
+            return ()
+        count = len(self.devices)
+        shards = list(self._split_batch(batch, count))
+        are_pairs = all(
+            isinstance(shard, tuple | list) and len(shard) == 2 and type(shard[1]) is int
+            for shard in shards
+        )
+        shards = [(shard, size) for shard, size in shards if size > 0] if are_pairs else []
+        if not 1 <= len(shards) <= count:
+            raise ValueError(
+                f"`split_batch` must return from 1 to {count} pairs of a shard and its number of"
+                " samples."
+            )
+        sizes = tuple(size for _, size in shards)
+        if _are_slices(tensors_in(batch), [tensors_in(shard) for shard, _ in shards], sizes):
+            return sizes + (0,) * (count - len(sizes))
+        self._say(
+            "The shards from `split_batch` are not consecutive slices of the batch's tensors, so"
+            " the default cut is used. The result is the same; you can remove `split_batch`."
+        )
+        return ()
+
+
+def _returned(x: Tensor) -> Tensor:
+    """A slice, such as the last position's logits, must not bring all of its base along."""
+    is_slice = type(x) is Split and x.base is not None and x.shape.numel() < x.base.shape.numel()
+    return copy_to_first(x) if is_slice else make_whole(x)
+
+
+def _are_slices(batch: list[Tensor], shards: list[list[Tensor]], sizes: tuple[int, ...]) -> bool:
+    def place(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+    found = [{place(t) for t in shard if t.layout is torch.strided} for shard in shards]
+    return any(
+        all(place(part) in own for part, own in zip(t.split(sizes, axis), found, strict=True))
+        for t in batch
+        if t.layout is torch.strided and not t.is_nested
+        for axis in range(t.ndim)
+        if t.shape[axis] == sum(sizes)
+    )

@@ -1,0 +1,210 @@
+"""Rules for products, attention, recurrent layers and normalisation."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_strategy.parallel.placement import Decline
+from npu_strategy.parallel.rules.call import Call, result
+from npu_strategy.parallel.rules.elementwise import leader, rows, samples
+from npu_strategy.parallel.rules.reductions import HALF
+from npu_strategy.parallel.split import Split, use, wrap
+from npu_strategy.parallel.transfers import Cut, gather, scatter
+
+_Labels = Sequence[Hashable]
+_each_element = rows(0)
+
+
+def _contract(
+    call: Call, operands: Sequence[Tensor], labels: Sequence[_Labels], output: _Labels
+) -> tuple[list[Any], Cut]:
+    """The operands by piece and the result's cut, for a product whose axes have einsum's labels."""
+    if any(len(set(own)) != t.ndim for t, own in zip(operands, labels, strict=True)):
+        raise Decline
+    free = [[axis for axis, label in enumerate(own) if label in output] for own in labels]
+    pairs = list(zip(operands, free, strict=True))
+    suitable = [t for t, axes in pairs if type(t) is Split and t.cut.axis in axes]
+    chosen = leader(suitable) if suitable else max(operands, key=lambda tensor: tensor.ndim)
+    position = next(i for i, tensor in enumerate(operands) if tensor is chosen)
+    x = call.split(chosen, free[position])
+    label = labels[position][x.cut.axis]
+    columns = [
+        use(x)
+        if i == position
+        else call.broadcastable(tensor, x.cut, own.index(label) if label in own else -1)
+        for i, (tensor, own) in enumerate(zip(operands, labels, strict=True))
+    ]
+    return columns, x.cut.along(output.index(label))
+
+
+def matmul(call: Call) -> Any:
+    """Also `addmm` and `baddbmm`, whose first argument broadcasts against the product."""
+    has_bias = call.func.__name__ in ("addmm", "baddbmm")
+    operands = call.args[: 2 + has_bias]
+    if len(operands) < 2 + has_bias or not all(isinstance(t, Tensor) for t in operands):
+        raise Decline
+    a, b = operands[-2:]
+    if a.ndim < 2 or b.ndim < 1:
+        raise Decline
+    if call.func.__name__.endswith("mm") and a.shape[:-2] != b.shape[:-2]:
+        raise Decline  # Only `matmul` broadcasts, and the others must say so.
+    columns = ["column"] if b.ndim > 1 else []
+    labels = [[*range(2 - a.ndim, 0), "row", "inner"], [*range(2 - b.ndim, 0), "inner", *columns]]
+    output = [*range(2 - max(a.ndim, b.ndim), 0), "row", *columns]
+    labels += [output[len(output) - operands[0].ndim :]] * has_bias
+    given, cut = _contract(call, [a, b, *operands[:-2]], labels, output)
+    return wrap(call.run_columns(cut, given[2:] + given[:2], call.placement.copies), cut)
+
+
+def einsum(call: Call) -> Any:
+    equation, *operands = call.args
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = list(operands[0])
+    if not isinstance(equation, str) or len(operands) < 2:  # One operand may give a view.
+        raise Decline
+    left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(operands):
+        raise Decline
+    if not arrow:
+        once = sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1)
+        right = "." * ("." in left) + "".join(once)
+
+    def spelled(term: str, unnamed: int) -> _Labels:
+        return [
+            label for letter in term for label in (range(-unnamed, 0) if letter == "." else letter)
+        ]
+
+    unnamed = [t.ndim - len(term.replace(".", "")) for t, term in zip(operands, terms, strict=True)]
+    labels = list(map(spelled, terms, unnamed))
+    columns, cut = _contract(call, operands, labels, spelled(right, max(unnamed)))
+    return wrap([torch.einsum(equation, *row) for row in zip(*columns, strict=True)], cut)
+
+
+def attention(call: Call) -> Any:
+    query = call.args[0]
+    own = 3 if call.kwargs.get("enable_gqa") else 2
+    x = call.split(query, range(query.ndim - own))
+    from_end = x.cut.axis - x.ndim
+    results = call.run(x, lambda t, cut: call.broadcastable(t, cut, t.ndim + from_end))
+    return result(results, x, results[0].ndim + from_end)
+
+
+def embedding(call: Call) -> Any:
+    # These change the table, count rows over the whole batch, or are best left with one table.
+    if any(call.kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse")):
+        raise Decline
+    indices = call.args[0]
+    # Splitting a look-up of positions would pass on a cut that does not suit the batch.
+    if type(indices) is not Split and indices.shape[:1] not in call.mode.batch_lengths:
+        raise Decline
+    return _each_element(call)
+
+
+def one_hot(call: Call) -> Any:
+    if call.get(1, "num_classes", -1) == -1:  # Then the data decide.
+        raise Decline
+    return _each_element(call)
+
+
+def grid_sample(call: Call) -> Any:
+    x = call.split(call.args[0], [0])
+    return result(call.run(x, call.placement.pieces), x)
+
+
+def recurrent(call: Call) -> Any:
+    """`torch.lstm` and its relatives, as `nn.RNNBase` calls them for a padded batch."""
+    if len(call.args) != 9 or type(call.args[3]) is not bool:
+        raise Decline
+    x = call.split(call.args[0], [0 if call.args[8] else 1])
+    states = _states(call, x.cut.along(1))
+    results = call.run_columns(x.cut, [use(x), states], call.placement.copies)
+    output, *last = map(list, zip(*results, strict=True))
+    return wrap(output, x.cut), *(wrap(pieces, x.cut.along(1)) for pieces in last)
+
+
+def recurrent_cell(call: Call) -> Any:
+    x = call.split(call.args[0], [0])
+    columns = [use(x), _states(call, x.cut)]
+    return result(call.run_columns(x.cut, columns, call.placement.copies), x)
+
+
+def _states(call: Call, cut: Cut) -> Any:
+    state = call.args[1]
+    if isinstance(state, Tensor):
+        return [piece.contiguous() for piece in call.placement.pieces(state, cut)]
+    by_state = [[p.contiguous() for p in call.placement.pieces(each, cut)] for each in state]
+    return zip(*by_state, strict=True)
+
+
+def fused_kernel(call: Call) -> Any:
+    kernel, *inputs = call.args
+    x = leader(inputs)
+    from_end = x.cut.axis - x.ndim
+    with call.mode:
+        axes = kernel._output_axes(inputs, from_end)
+    if axes is None:
+        raise Decline
+    results = call.run_columns(
+        x.cut, [], lambda t, cut: call.broadcastable(t, cut, t.ndim + from_end)
+    )
+    each = x.cut.along(0).resized([1] * len(x.pieces))
+    outputs = [
+        gather([piece[None] for piece in pieces], each).sum(0, dtype=pieces[0].dtype)
+        if axis is None
+        else wrap(list(pieces), x.cut.along(pieces[0].ndim + axis))
+        for axis, pieces in zip(
+            axes, zip(*results, strict=True) if len(axes) > 1 else [results], strict=True
+        )
+    ]
+    return outputs[0] if len(axes) == 1 else tuple(outputs)
+
+
+def instance_norm(call: Call) -> Any:
+    if call.kwargs["use_input_stats"] and call.kwargs["running_mean"] is not None:
+        raise Decline
+    return samples(call)
+
+
+def batch_norm(call: Call) -> Any:
+    """In training, the devices exchange their means and variances once."""
+    options, (running_mean, running_var) = call.kwargs, call.args[1:3]
+    if not options["training"]:
+        return samples(call)
+    x, weight, bias = call.input, options["weight"], options["bias"]
+    vectors = [t for t in (running_mean, running_var, weight, bias) if t is not None]
+    if x.ndim < 2 or x.cut.axis == 1 or not x.dtype.is_floating_point or 0 in x.shape:
+        raise Decline
+    if any(type(t) is Split or (t.shape, t.device) != (x.shape[1:2], x.device) for t in vectors):
+        raise Decline
+    axes, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
+    count, each = math.prod(x.shape) // x.shape[1], x.cut.along(0).resized([1] * len(x.pieces))
+    centred, statistics = [], []
+    for piece in use(x):
+        wide = piece.float() if x.dtype in HALF else piece
+        mean = wide.mean(axes)
+        centred.append(wide - mean.view(shape))
+        share = torch.full_like(mean, piece.shape[x.cut.axis] / x.cut.length)
+        statistics.append(torch.stack([mean, (centred[-1] * centred[-1]).mean(axes), share])[None])
+
+    means, variances, shares = gather(statistics, each).unbind(1)
+    mean = (means * shares).sum(0)
+    offsets = means - mean
+    variance = ((variances + offsets * offsets) * shares).sum(0)
+    if running_mean is not None and running_var is not None:
+        call.placement.forget([running_mean, running_var])
+        # Through `.data`, since torch's own kernel does not change these tensors' versions.
+        for kept, new in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+            kept.data.lerp_(new.detach().to(kept.dtype), options["momentum"])
+    scale = (variance + options["eps"]).rsqrt()
+    scale = scale if weight is None else scale * weight
+    shifts = offsets * scale if bias is None else offsets * scale + bias
+    sent = scatter(torch.stack([shifts, scale.expand_as(shifts)], 1), each)
+    pieces = []
+    for piece, pair in zip(centred, sent, strict=True):
+        shift, factor = pair.reshape(2, *shape).unbind()
+        pieces.append((piece * factor + shift).to(x.dtype))
+    return wrap(pieces, x.cut)

@@ -1,0 +1,293 @@
+"""Rules for views and indexing.
+
+Each view is first taken of a meta tensor. That gives one device's strides and errors, and says
+whether one device would have copied.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_strategy.parallel.placement import Decline
+from npu_strategy.parallel.rules.call import Call, axes_of, result
+from npu_strategy.parallel.split import Split, alias, clock, detached, is_alias, meta_of, use, wrap
+from npu_strategy.parallel.transfers import Cut, gather
+from npu_strategy.parallel.tree import tensors_in
+
+_ALL = slice(None)
+
+
+def _view(x: Split, pieces: list[Tensor], cut: Cut, meta: Tensor) -> Split:
+    view: Split = alias(x, pieces, cut, meta)
+    if torch.is_grad_enabled():
+        view.base = x if x.base is None else x.base
+    return view
+
+
+def _on_meta(call: Call) -> Any:
+    rest = [meta_of(arg) if type(arg) is Split else arg for arg in call.args[1:]]
+    if call.kwargs and tensors_in(call.kwargs):
+        raise Decline
+    return call.func(meta_of(call.input), *rest, **call.kwargs)
+
+
+def detach(call: Call) -> Any:
+    return detached(call.input)
+
+
+def data(call: Call) -> Any:
+    x = call.input
+    found = alias(x, [piece.data for piece in x.pieces], x.cut, meta_of(x))
+    found.version_group = next(clock) + 1
+    return found
+
+
+def shaped_like(call: Call) -> Any:
+    """`view_as` and its relatives read only the shape of their second argument."""
+    with call.mode:
+        method = getattr(call.args[0], call.func.__name__.removesuffix("_as"))
+        return method(call.get(1, "other").shape)
+
+
+def broadcast_tensors(call: Call) -> Any:
+    shape = torch.broadcast_shapes(*(tensor.shape for tensor in call.args))
+    with call.mode:
+        return tuple(t if t.shape == shape else t.expand(shape) for t in call.args)
+
+
+def reshape(call: Call) -> Any:
+    """A cut is a pattern in the flat order of the elements, so any shape that has it will do."""
+    x, meta = call.input, _on_meta(call)
+    if meta is x.meta:
+        return x
+    if meta.dtype != x.dtype or not meta.numel():
+        raise Decline
+    axis, shape = x.cut.axis, list(meta.shape)
+    blocks, row = math.prod(x.shape[:axis]) * x.cut.blocks, math.prod(x.shape[axis + 1 :])
+    axis, before = 0, 1
+    while before * shape[axis] <= blocks:
+        axis, before = axis + 1, before * shape[axis]
+    new_row = math.prod(shape[axis + 1 :])
+    if blocks % before or any(size * row % new_row for size in x.cut.sizes):
+        raise Decline
+    sizes = tuple([size * row // new_row for size in x.cut.sizes])
+    cut = Cut(x.cut.devices, axis, sizes, blocks // before, x.cut.is_forced)
+    shape[axis] = -1
+    if is_alias(meta, meta_of(x)):
+        try:
+            return _view(x, [piece.view(shape) for piece in use(x)], cut, meta)
+        except RuntimeError:  # A piece lies in another order than the first.
+            raise Decline from None
+    if not meta.is_contiguous():
+        raise Decline
+    copies = [piece.clone(memory_format=torch.contiguous_format) for piece in use(x)]
+    return wrap([copy.view(shape) for copy in copies], cut)
+
+
+def permute(call: Call) -> Any:
+    x, meta = call.input, _on_meta(call)
+    probe = torch.empty([1 + (axis == x.cut.axis) for axis in range(x.ndim)], device="meta")
+    axis = call.func(probe, *call.args[1:], **call.kwargs).shape.index(2)
+    return _view(x, call.run(x, call.placement.copies), x.cut.along(axis), meta)
+
+
+def expand(call: Call) -> Any:
+    x, meta = call.input, _on_meta(call)
+    axis, shape = x.cut.axis + meta.ndim - x.ndim, list(meta.shape)
+    shape[axis] = -1
+    return _view(x, [piece.expand(shape) for piece in use(x)], x.cut.along(axis), meta)
+
+
+def reinterpret(call: Call) -> Any:
+    """`view_as_complex` and `view_as_real`, which drop or add a last axis."""
+    x, meta = call.input, _on_meta(call)
+    if x.cut.axis >= meta.ndim:
+        raise Decline
+    return _view(x, call.run(x, call.placement.copies), x.cut, meta)
+
+
+def select(call: Call) -> Any:
+    """`select` and `unbind`."""
+    x, metas = call.input, _on_meta(call)
+    [axis] = axes_of(call.get(1, "dim", 0), x.ndim)
+    if axis == x.cut.axis:
+        raise Decline
+    cut, results = x.cut.along(x.cut.axis - (axis < x.cut.axis)), call.run(x, _no_tensors)
+    if isinstance(metas, Tensor):
+        return _view(x, results, cut, metas)
+    return tuple(_view(x, pieces, cut, meta) for meta, *pieces in zip(metas, *results, strict=True))
+
+
+def _no_tensors(tensor: Tensor, cut: Cut) -> Any:
+    raise Decline
+
+
+def narrow(call: Call) -> Any:
+    x, start, length = call.input, call.get(2, "start"), call.get(3, "length")
+    if type(start) is not int or type(length) is not int:
+        raise Decline
+    meta, [axis] = _on_meta(call), axes_of(call.get(1, "dim"), x.ndim)
+    start += x.shape[axis] * (start < 0)
+    return _sliced(x, [_ALL] * axis + [slice(start, start + length)], axis, x.cut.axis, meta)
+
+
+def split(call: Call) -> Any:
+    """`split`, `chunk` and their relatives, whose results follow one another along an axis."""
+    x = call.input
+    if tensors_in(call.args[1:]):
+        raise Decline
+    metas, [axis] = _on_meta(call), axes_of(call.get(2, "dim", 0), x.ndim)
+    if axis != x.cut.axis:
+        columns = zip(metas, *call.run(x, _no_tensors), strict=True)
+        return tuple(_view(x, pieces, x.cut, meta) for meta, *pieces in columns)
+    ends = itertools.accumulate(meta.shape[axis] for meta in metas)
+    return tuple(
+        _sliced(x, [_ALL] * axis + [slice(end - meta.shape[axis], end)], axis, axis, meta)
+        for meta, end in zip(metas, ends, strict=True)
+    )
+
+
+def _sliced(x: Split, index: list[Any], position: int, axis: int, meta: Tensor) -> Split:
+    """`x[index]`, for slices, ints and None. `index[position]` may be what cuts the split axis."""
+    cut, indexes = x.cut.along(axis), [index] * len(x.pieces)
+    is_on_split_axis = sum(item is not None for item in index[:position]) == x.cut.axis
+    if is_on_split_axis and index[position] != _ALL:
+        wanted, block = range(cut.length)[index[position]], sum(cut.sizes)
+        sizes = [size for size in cut.sizes if size]
+        if len(wanted) < 2:
+            raise Decline
+        if cut.blocks == 1:
+            starts = itertools.accumulate(sizes, initial=0)
+            local = [_within(wanted, *run) for run in zip(starts, sizes, strict=False)]
+            cut = cut.resized([len(rows) for rows in local])
+        elif wanted.step == 1 and wanted.start % block == wanted.stop % block == 0:
+            local = [range(wanted.start // block * n, wanted.stop // block * n) for n in sizes]
+            cut = cut._replace(blocks=len(wanted) // block)
+        else:
+            raise Decline
+        indexes = [
+            [*index[:position], slice(r.start, r.stop, r.step), *index[position + 1 :]] if r else []
+            for r in local
+        ]
+    pieces = [piece[tuple(own)] for piece, own in zip(use(x), indexes, strict=True) if own]
+    return _view(x, pieces, cut, meta)
+
+
+def _within(wanted: range, start: int, size: int) -> range:
+    """The wanted rows of the piece that begins at `start`, counted from there."""
+    first = wanted.start - start
+    return range(
+        first if first >= 0 else first % wanted.step, min(wanted.stop - start, size), wanted.step
+    )
+
+
+def _is_basic(item: Any) -> bool:
+    return item is None or type(item) in (int, slice)
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
+
+
+def _parse(x: Split, given: Any) -> tuple[list[Any], int]:
+    """The index with every axis spelled out, and the position in it that covers the split axis."""
+    index = list(given) if type(given) is tuple else [given]
+    widths = []
+    for item in index:
+        is_list = type(item) is list and item and all(type(entry) is int for entry in item)
+        is_array = is_list or (isinstance(item, Tensor) and item.ndim > 0)
+        if not (is_array or _is_basic(item) or item is ...):
+            raise Decline
+        widths.append(0 if item is None or item is ... else item.ndim if _is_mask(item) else 1)
+    ellipses = [position for position, item in enumerate(index) if item is ...] or [len(index)]
+    missing, at = x.ndim - sum(widths), ellipses[0]
+    if missing < 0 or len(ellipses) > 1:
+        raise Decline
+    index[at : at + 1], widths[at : at + 1] = [_ALL] * missing, [1] * missing
+    ends = itertools.accumulate(widths)
+    return index, next(position for position, end in enumerate(ends) if end > x.cut.axis)
+
+
+def _kept(items: Sequence[Any]) -> int:
+    return sum(item is None or type(item) is slice for item in items)
+
+
+def getitem(call: Call) -> Any:
+    x = call.input
+    index, position = _parse(x, call.args[1])
+    item, axis = index[position], _kept(index[:position])
+    arrays = [at for at, each in enumerate(index) if not _is_basic(each)]
+    if not arrays and type(item) is slice:
+        return _sliced(x, index, position, axis, meta_of(x)[tuple(index)])
+    if type(item) is slice and item == _ALL:
+        results = replace(call, args=(x, tuple(index))).run(x, call.placement.copies)
+        # The arrays' axes take their place if they are neighbours, and otherwise go first.
+        is_behind = position < arrays[0] and not _kept(index[arrays[0] : arrays[-1]])
+        return result(results, x, axis if is_behind else results[0].ndim - _kept(index[position:]))
+    if x.cut.blocks == 1 and arrays == [position] and _is_mask(item):
+        return _masked(call, x, index, position)
+    if x.cut.blocks == 1 and len(arrays) > 1 and arrays == [*range(len(arrays))] and position == 0:
+        return _picked(call, x, index)
+    raise Decline
+
+
+def _masked(call: Call, x: Split, index: list[Any], position: int) -> Tensor:
+    mask, axis = index[position], _kept(index[:position])
+    if sum(item is not None for item in index[:position]) != x.cut.axis:
+        raise Decline
+    masks = call.placement.pieces(mask, x.cut.along(0))
+    before, after = index[:position], index[position + 1 :]
+    results = [piece[(*before, own, *after)] for piece, own in zip(use(x), masks, strict=True)]
+    cut = x.cut.along(axis).resized([piece.shape[axis] for piece in results])
+    if cut.length < 2:
+        raise Decline
+    masked: Tensor = wrap([piece for piece in results if piece.shape[axis]], cut)
+    return masked
+
+
+def _picked(call: Call, x: Split, index: list[Any]) -> Tensor:
+    """`x[rows, columns]`. Every device picks every entry, and the owner's pick is kept."""
+    rows = index[0]
+    if not isinstance(rows, Tensor) or any(map(_is_mask, index)):
+        raise Decline
+    with call.mode:  # This also checks the bounds, and counts negative rows from the start.
+        rows = torch.arange(x.shape[0], device=x.device)[rows]
+    sizes = [size for size in x.cut.sizes if size]
+    starts = list(itertools.accumulate(sizes, initial=0))
+    placed = replace(call, func=lambda *row: row, args=(x, rows, *index[1:]))
+    picks = [
+        piece[((own - start).clamp(0, len(piece) - 1), *rest)][None]
+        for (piece, own, *rest), start in zip(
+            placed.run(x, call.placement.copies), starts, strict=False
+        )
+    ]
+    chosen, *others = gather(picks, x.cut.resized([1] * len(picks))).unbind()
+    rows = rows.view(*rows.shape, *[1] * _kept(index))
+    for pick, start in zip(others, starts[1:], strict=False):
+        chosen = torch.where(rows >= start, pick, chosen)
+    return chosen if others else chosen.clone()
+
+
+def setitem(call: Call) -> None:
+    x, value = call.input, call.args[2]
+    index, _ = _parse(x, call.args[1])
+    is_number = isinstance(value, bool | int | float)
+    with call.mode:
+        if all(map(_is_basic, index)) and (is_number or isinstance(value, Tensor)):
+            target = x[tuple(index)]
+            if is_number:
+                target.fill_(value)
+            elif value.ndim <= target.ndim:
+                target.copy_(value)
+            else:
+                target[...] = value.squeeze(0) if len(value) == 1 else value.expand_as(target)
+        elif is_number and _is_mask(mask := call.args[1]) and mask.shape == x.shape[: mask.ndim]:
+            mask = mask.to(x.device, torch.bool)
+            x.masked_fill_(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), value)
+        else:
+            raise Decline

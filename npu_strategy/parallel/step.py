@@ -1,0 +1,259 @@
+"""The torch function mode under which a step runs. It sends every call to a rule, or gathers."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunction
+from torch.autograd import forward_ad
+from torch.overrides import (
+    TorchFunctionMode,
+    _get_current_function_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
+
+from npu_strategy.parallel.crossing import Streams
+from npu_strategy.parallel.placement import Decline, Placement
+from npu_strategy.parallel.rules import RULES
+from npu_strategy.parallel.rules.call import Call, Kind, Rule
+from npu_strategy.parallel.split import (
+    Gathered,
+    Pending,
+    Split,
+    Wrapper,
+    clock,
+    copy_to_first,
+    detached,
+    is_alias,
+    make_whole,
+    note_write,
+    resolve,
+    wrap,
+)
+from npu_strategy.parallel.transfers import scatter
+from npu_strategy.parallel.tree import map_tensors, tensors_in
+from npu_strategy.parallel.writes import written
+
+_ONLY_SPLIT = (Split,)
+_ORDINARY = frozenset({Tensor, nn.Parameter})
+_KNOWN = _ORDINARY | {Split, Pending, Gathered}
+_NEEDS_A_SPLIT = (Kind.PLAIN, Kind.WRAPPER)
+
+RECOMPUTING = threading.RLock()
+"""Each device's thread may find that a checkpointed region has yet to be recomputed."""
+
+
+class Step(TorchFunctionMode):
+    """`batch` only hints at what is worth cutting, so it cannot change a result."""
+
+    def __init__(self, placement: Placement | None = None, batch: Any = None) -> None:
+        self.placement = placement or Placement()
+        tensors = [tensor for tensor in tensors_in(batch) if not tensor.is_nested]
+        self.batch_lengths = {tensor.shape[:1] for tensor in tensors}
+        self._batch_shapes = {tensor.shape for tensor in tensors if tensor.is_floating_point()}
+        self._streams = Streams(self.placement.devices)
+        self._replayed = range(0)
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._task = -1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, rule = kwargs or {}, RULES.get(func)
+        is_split = types == _ONLY_SPLIT
+        if not is_split and types and not _ORDINARY.issuperset(types):
+            for tensor in tensors_in((args, kwargs)):
+                resolve(tensor)
+            is_about_wrapper = rule and rule.kind is Kind.WRAPPER and isinstance(args[0], Wrapper)
+            if not _KNOWN.issuperset(types):  # Another subclass has rules of its own.
+                rule = None
+            if not (is_about_wrapper or (rule and rule.kind is Kind.OPEN)):
+                args, kwargs = map_tensors(self.current, (args, kwargs))
+            is_split = any(isinstance(t, Wrapper) for t in tensors_in((args, kwargs)))
+        if rule is not None and (is_split or rule.kind not in _NEEDS_A_SPLIT):
+            try:
+                return self.by_rule(rule, func, args, kwargs, is_split)
+            except Decline:
+                pass
+        return self.on_first_device(func, args, kwargs, is_split)
+
+    def by_rule(self, rule: Rule, func: Any, args: Any, kwargs: Any, is_split: bool) -> Any:
+        call = Call(rule, func, args, kwargs, rule.is_in_place, self.placement, self)
+        if rule.kind is Kind.OPEN:
+            return rule.apply(call)
+        if kwargs:
+            _read_keywords(call)
+        # A transfer would drop a transform's extra axis, or a tangent.
+        is_transformed = (
+            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+        )
+        if is_transformed and rule.kind is not Kind.WRAPPER:
+            raise Decline
+        if call.is_in_place:
+            return _write(call)
+        if is_split or rule.kind is Kind.HEAVY:
+            return rule.apply(call)
+        return self._on_the_batch(call)
+
+    def _on_the_batch(self, call: Call) -> Any:
+        for position, whole in enumerate(call.args):
+            if type(whole) is Tensor and not whole.is_nested and whole.shape in self._batch_shapes:
+                if not whole.is_floating_point():
+                    break
+                x = self.placement.split(whole, range(whole.ndim))
+                call.args = (*call.args[:position], x, *call.args[position + 1 :])
+                found = call.rule.apply(call)
+                return whole if found is x else found
+        raise Decline
+
+    def on_first_device(self, func: Any, args: Any, kwargs: Any, is_split: bool) -> Any:
+        """Right for any function. A split tensor that it writes to or views becomes whole."""
+        if is_split or self.placement.entries:
+            self.placement.forget(list(map(make_whole, written(func, args, kwargs))))
+        if not is_split:
+            return func(*args, **kwargs)
+        copies = {id(x): (x, copy_to_first(x)) for x in _splits_in(args, kwargs)}
+        placed = map_tensors(lambda t: copies[id(t)][1] if id(t) in copies else t, (args, kwargs))
+        found = func(*placed[0], **placed[1])
+        with DisableTorchFunction():
+            outputs = tensors_in(found)
+            viewed = [x for x, copy in copies.values() if _is_viewed(x, copy, outputs)]
+        for x in viewed:
+            make_whole(x)
+        return self.on_first_device(func, args, kwargs, True) if viewed else found
+
+    def current(self, x: Tensor) -> Tensor:
+        """What a function should get in place of `x`."""
+        if not isinstance(x, Gathered):
+            return x
+        if x.since not in self._replayed or x.whole.shape != vars(x)["shape"]:
+            return x.whole
+        # It was still split when this code first ran, and a recomputation must do the same work.
+        if id(x) not in self._stand_ins:
+            with torch.enable_grad():
+                self._stand_ins[id(x)] = x, wrap(scatter(x.whole, x.cut), x.cut)
+        return self.current(self._stand_ins[id(x)][1])
+
+    def gathering(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """Told when something other than a torch function is about to gather these."""
+
+    @contextmanager
+    def cutting(self, may_cut: bool) -> Iterator[None]:
+        before, self.placement.may_cut = self.placement.may_cut, may_cut
+        try:
+            yield
+        finally:
+            self.placement.may_cut = before
+
+    def bookmark(self) -> Callable[[], Any]:
+        """A context in which autograd's threads can run code just as it would run now."""
+        since, may_cut = next(clock), self.placement.may_cut
+        return lambda: self._resumed(since, may_cut)
+
+    @contextmanager
+    def _resumed(self, since: int, may_cut: bool) -> Iterator[None]:
+        # The other devices' threads may be waiting for the lock, so a nested pass cannot use them.
+        with RECOMPUTING, torch.autograd.set_multithreading_enabled(False):
+            self._keep_copies_for_this_pass()
+            outer = self._replayed, self._stand_ins
+            self._replayed, self._stand_ins = range(since, next(clock)), {}
+            try:
+                with self._streams.restored(), self.cutting(may_cut), only(self):
+                    yield
+            finally:
+                self._replayed, self._stand_ins = outer
+
+    def _keep_copies_for_this_pass(self) -> None:
+        task = torch._C._current_graph_task_id()
+        if task != self._task:
+            self._task = task
+            self.placement.clear()
+            if task != -1:
+                torch.autograd.Variable._execution_engine.queue_callback(self.placement.clear)
+
+
+def active() -> Step | None:
+    modes = _get_current_function_mode_stack() if torch._C._len_torch_function_stack() else ()
+    return next((mode for mode in reversed(modes) if isinstance(mode, Step)), None)
+
+
+@contextmanager
+def only(*steps: Step) -> Iterator[None]:
+    """Put aside any step that is running. Under two, the outer would split the inner's pieces."""
+
+    def set_modes(modes: Sequence[Any]) -> list[Any]:
+        before = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+        for mode in modes:
+            _push_mode(mode)
+        return before[::-1]
+
+    others = [mode for mode in _get_current_function_mode_stack() if not isinstance(mode, Step)]
+    modes = set_modes([*others, *steps])
+    try:
+        yield
+    finally:
+        set_modes(modes)
+
+
+def _read_keywords(call: Call) -> None:
+    kwargs = call.kwargs
+    if kwargs.get("out") is not None or kwargs.get("generator") is not None:
+        raise Decline
+    call.is_in_place |= bool(kwargs.get("inplace"))
+    if not call.args:
+        name = next((name for name in ("input", "query", "tensors") if name in kwargs), None)
+        if name is None:
+            raise Decline
+        call.args, call.kwargs = (kwargs[name],), {k: v for k, v in kwargs.items() if k != name}
+
+
+def _write(call: Call) -> Any:
+    x = call.input
+    is_partial = x.base is not None and len(x.base.pieces) != len(x.pieces)
+    if is_partial and any(t.requires_grad for t in tensors_in((call.args, call.kwargs))):
+        raise Decline  # Either all of a tensor's pieces require a gradient, or none does.
+    found = call.rule.apply(call)
+    if found is not None:  # An assignment to an index is made of other writes.
+        note_write(x)
+    return found
+
+
+def _splits_in(*values: Any) -> list[Wrapper]:
+    return list({id(t): t for t in tensors_in(values) if isinstance(t, Wrapper)}.values())
+
+
+def _is_viewed(x: Tensor, copy: Tensor, outputs: Sequence[Tensor]) -> bool:
+    return type(x) is Split and any(is_alias(copy, output) for output in outputs)
+
+
+def _outside_a_step(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    return Step().__torch_function__(func, types, args, kwargs)
+
+
+def _below_autograd(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """For C++ code, which torch functions do not see. Autograd has already had its turn."""
+    aten, wrappers = torch.ops.aten, _splits_in(args, kwargs)
+    with DisableTorchFunction():
+        x = wrappers[0]
+        is_same = func is aten.view.default and tuple(args[1]) == x.shape
+        is_tracked = all(w.requires_grad or not w.pieces[0].requires_grad for w in wrappers)
+        if func is not aten.detach.default and torch.is_grad_enabled() and not is_tracked:
+            raise RuntimeError(
+                f"npu_dp: C++ code called {func} on a split tensor, which would lose its gradient."
+                " Pass that code `tensor.as_subclass(torch.Tensor)`, which is an ordinary tensor."
+            )
+        if type(x) is not Gathered and (
+            is_same or func in (aten.detach.default, aten.alias.default)
+        ):
+            found = detached(x, Pending)
+            found.wants_grad = type(x) is Pending and x.wants_grad
+            return found
+        args, kwargs = map_tensors(make_whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+# The rules need the wrappers' classes, so those cannot name their handlers themselves.
+Wrapper.__torch_function__ = classmethod(_outside_a_step)  # type: ignore[assignment]
+Wrapper.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]

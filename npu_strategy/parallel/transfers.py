@@ -1,0 +1,167 @@
+"""Differentiable scatter, gather and broadcast between the first device and all the others.
+
+Every device takes part in every transfer, if need be with no bytes. A subset of the devices would
+need a communicator of its own, or copies that make the host wait.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_strategy import comm
+from npu_strategy.parallel.crossing import Gradients, cross
+
+# A copy that got behind another thread's collective on one stream, and ahead of it on another,
+# would deadlock both.
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Cut(NamedTuple):
+    """How a tensor is divided: `axis` is `blocks` equal runs, and each run is cut into `sizes`.
+
+    Several blocks arise when `[time, batch]` is flattened, or two batches are concatenated.
+    """
+
+    devices: tuple[int, ...]
+    axis: int
+    sizes: tuple[int, ...]
+    """One for each device. A device with size 0 has no piece."""
+    blocks: int = 1
+    is_forced: bool = False
+    """A function could not use the cut that came before, so others should follow this one."""
+
+    @property
+    def length(self) -> int:
+        return sum(self.sizes) * self.blocks
+
+    @property
+    def ranks(self) -> list[int]:
+        return [rank for rank, size in enumerate(self.sizes) if size]
+
+    def along(self, axis: int) -> "Cut":
+        return self if axis == self.axis else Cut(self.devices, axis, *self[2:])
+
+    def resized(self, sizes: Sequence[int], blocks: int = 1) -> "Cut":
+        """`sizes` has an entry for each piece, not for each device."""
+        by_rank = dict(zip(self.ranks, sizes, strict=True))
+        padded = tuple(by_rank.get(rank, 0) for rank in range(len(self.devices)))
+        return Cut(self.devices, self.axis, padded, blocks, self.is_forced)
+
+
+@functools.cache
+def npu(index: int) -> torch.device:
+    return torch.device("npu", index)
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The axes from the outermost in memory to the innermost. An expanded axis is outermost."""
+    strides = tensor.stride()
+    return sorted(range(len(strides)), key=lambda axis: (strides[axis] > 0, -strides[axis]))
+
+
+@contextmanager
+def _transferring() -> Iterator[None]:
+    # Selective checkpointing counts operators in a dispatch mode, and needs the same count when it
+    # recomputes. The cache of copies changes how many transfers there are.
+    with _ONE_AT_A_TIME, torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def scatter(tensor: Tensor, cut: Cut) -> list[Tensor]:
+    """The pieces of a tensor on the first device. The first may share its memory."""
+    with _transferring():
+        order = [*range(tensor.ndim)] if tensor.is_contiguous() else memory_order(tensor)
+        axis, back = order.index(cut.axis), _inverse(order)
+        blocks = tensor.permute(order).unflatten(axis, (cut.blocks, -1))
+        sent = comm.scatter(blocks, cut.devices, cut.sizes, axis + 1)
+        pieces = [sent[rank].flatten(axis, axis + 1).permute(back).detach() for rank in cut.ranks]
+
+    def backward(rows: list[Gradients]) -> Gradients:
+        gradients = filled([gradient for (gradient,) in rows], cut)
+        return [gather(gradients, cut) if gradients else None]
+
+    return [piece for (piece,) in cross([tensor], [[p] for p in pieces], cut.devices, backward)]
+
+
+def gather(pieces: Sequence[Tensor], cut: Cut, order: Sequence[int] | None = None) -> Tensor:
+    """A new tensor on the first device, whose axes lie in memory in the given order."""
+    with _transferring():
+        order = order or range(pieces[0].ndim)
+        axis = order.index(cut.axis)
+        blocks = [piece.permute(*order).unflatten(axis, (cut.blocks, -1)) for piece in pieces]
+        for rank in (rank for rank, size in enumerate(cut.sizes) if not size):
+            blocks.insert(rank, _zeros(blocks[0], axis + 1, 0, cut.devices[rank]))
+        joined = comm.gather(blocks, axis + 1, cut.devices[0]).contiguous()
+        whole = joined.flatten(axis, axis + 1).permute(_inverse(order)).detach()
+    return attach(whole, pieces, cut)
+
+
+def attach(whole: Tensor, pieces: Sequence[Tensor], cut: Cut) -> Tensor:
+    """Make the gradient of `whole`, which has the values of `pieces`, flow to them."""
+
+    def backward(rows: list[Gradients]) -> Gradients:
+        [[gradient]] = rows
+        return [None] * len(cut.ranks) if gradient is None else scatter(gradient, cut)
+
+    return cross(pieces, [[whole]], cut.devices, backward)[0][0]
+
+
+def filled(gradients: Gradients, cut: Cut) -> list[Tensor] | None:
+    """The pieces' gradients with zeros for those that have none, or None if none has one."""
+    like = next((gradient for gradient in gradients if gradient is not None), None)
+    if like is None:
+        return None
+    return [
+        _zeros(like, cut.axis, cut.sizes[rank] * cut.blocks, cut.devices[rank]) if g is None else g
+        for g, rank in zip(gradients, cut.ranks, strict=True)
+    ]
+
+
+def _zeros(like: Tensor, axis: int, length: int, device: int) -> Tensor:
+    shape = (*like.shape[:axis], length, *like.shape[axis + 1 :])
+    return torch.zeros(shape, dtype=like.dtype, device=npu(device))
+
+
+def broadcast(
+    tensors: Sequence[Tensor], devices: tuple[int, ...], on_sum: Callable[[], None] | None = None
+) -> list[Sequence[Tensor]]:
+    """`result[rank][tensor]`, for tensors of which all or none require a gradient.
+
+    The copies hang in the graph under the originals. So gradient hooks, accumulation, scaling and
+    clipping all see ordinary gradients, at the ordinary time.
+    """
+    with _transferring():
+        rows = comm.broadcast_coalesced(tensors, devices)
+        rows[0] = list(map(Tensor.detach, tensors))
+
+    def backward(rows: list[Gradients]) -> Gradients:
+        if on_sum is not None:
+            on_sum()
+        columns = list(zip(*rows, strict=True))
+        used = [i for i, column in enumerate(columns) if any(g is not None for g in column)]
+        sums = dict(zip(used, _add_up([columns[i] for i in used], devices), strict=True))
+        return list(map(sums.get, range(len(columns))))
+
+    return cross(tensors, rows, devices, backward)
+
+
+def _add_up(columns: Sequence[Gradients], devices: tuple[int, ...]) -> Sequence[Tensor]:
+    each = Cut(devices, 0, (1,) * len(devices))
+    if torch.is_grad_enabled() or any(g is None for column in columns for g in column):
+        stacks = [filled([g if g is None else g[None] for g in column], each) for column in columns]
+        if torch.is_grad_enabled():  # `create_graph=True` needs sums that have a derivative.
+            return [gather(stack, each).sum(0) for stack in stacks if stack]
+        columns = [[g[0] for g in stack] for stack in stacks if stack]
+    with _transferring():
+        sums = comm.reduce_add_coalesced(zip(*columns, strict=True), devices[0])
+        # These share buffers, but torch_npu's fused optimizers need each in a storage of its own.
+        return torch._foreach_mul(sums, 1) if len(sums) > 1 else sums

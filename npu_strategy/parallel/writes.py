@@ -1,0 +1,47 @@
+"""Which arguments a function may write to. Version counters miss too many writes to tell."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from npu_strategy.parallel.tree import tensors_in
+
+_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+# These write to other arguments than the first, or hand out memory that anyone may write to.
+_ANYWHERE = """set_ batch_norm native_batch_norm instance_norm batch_norm_update_stats
+    fused_moving_avg_obs_fake_quant rrelu_with_noise data_ptr const_data_ptr storage untyped_storage
+    _typed_storage __dlpack__ record_stream is_set_to"""
+_FLAGS = ("grad", "requires_grad")
+
+
+def is_in_place(name: str) -> bool:
+    is_spelled_so = name.endswith("_") and not name.endswith("__")
+    return name in _IN_PLACE or (is_spelled_so and name != "requires_grad_")
+
+
+@functools.lru_cache(4096)
+def _writes_to(func: Any) -> Literal["any", "first", "out"]:
+    """Only torch's own functions follow the convention that their names say what they write to."""
+    name = func.__name__
+    if name in ("__get__", "__set__", "__delete__"):
+        return "any" if name == "__set__" and func.__self__.__name__ not in _FLAGS else "out"
+    module = f"{getattr(getattr(func, '__objclass__', func), '__module__', None)}."
+    if not module.startswith("torch.") or module.startswith(("torch._ops", "torch.distributed")):
+        return "any"
+    if name in _ANYWHERE.split() or name.startswith(("_fused", "_amp")):
+        return "any"
+    return "first" if is_in_place(name) else "out"
+
+
+def written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    is_script = isinstance(func, (torch.ScriptFunction, torch.ScriptMethod))
+    target = "any" if is_script or kwargs.get("max_norm") else _writes_to(func)
+    if target == "any":
+        return tensors_in((args, kwargs))
+    if target == "first" or kwargs.get("inplace"):
+        return tensors_in(args[0] if args else kwargs)
+    return tensors_in(kwargs["out"]) if "out" in kwargs else []

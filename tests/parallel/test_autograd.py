@@ -1,0 +1,424 @@
+"""The ways in which a step can get past torch functions, or make a copy stale."""
+
+import copy
+import io
+import itertools
+import pickle
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function, forward_ad
+from torch.autograd.graph import save_on_cpu
+from torch.nn import functional as F
+from torch.utils import checkpoint as checkpointing
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from npu_strategy import DataParallel
+from tests.parallel.support import Lambda, assert_matches_cpu, devices_of
+
+X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
+CASES = []
+case = CASES.append
+
+
+class Cube(Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        assert type(x) is torch.Tensor  # Native code could take it.
+        ctx.save_for_backward(x, scale)
+        return x**3 * scale
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, scale = ctx.saved_tensors
+        return 3 * x**2 * scale * gradient, (x**3 * gradient).sum(0)
+
+
+class Doubled(Function):
+    @staticmethod
+    def forward(ctx, x, function):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3, None
+
+
+class Recomputed(Function):
+    """Checkpointing as diffusion models write it."""
+
+    @staticmethod
+    def forward(ctx, function, x, *weights):
+        ctx.function, ctx.x, ctx.weights = function, x, weights
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            output = ctx.function(x.view_as(x))
+        return None, *torch.autograd.grad(output, (x, *ctx.weights), gradient, allow_unused=True)
+
+
+class SavesItsOutput(Function):
+    @staticmethod
+    def forward(function, x):
+        return function(x), x, x.argmax(1)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output[0])
+        ctx.mark_non_differentiable(output[2])
+
+    @staticmethod
+    def backward(ctx, gradient, passed, _):
+        return None, gradient * ctx.saved_tensors[0] + passed
+
+
+cube = Cube.apply  # Bound before the engine has patched anything.
+
+
+def slope(y, x, **options):
+    return torch.autograd.grad(y.sum(), x, create_graph=True, **options)[0]
+
+
+case(lambda self, x: cube(self.layer(x), self.head.bias))
+case(lambda self, x: slope(cube(h := self.layer(x), self.head.bias), h))
+case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, 0)))
+case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, print)))
+case(lambda self, x: Recomputed.apply(self.head, self.layer(x), *self.parameters()))
+case(lambda self, x: SavesItsOutput.apply(torch.exp, self.layer(x)))
+case(lambda self, x: slope(SavesItsOutput.apply(torch.exp, h := self.layer(x))[0], h))
+case(lambda self, x: SavesItsOutput.apply(lambda h: h.exp().cumsum_(0), self.layer(x)))
+case(lambda self, x: slope(self.head(h := self.layer(x)).tanh(), h))
+case(lambda self, x: slope(self.head(v := self.layer(x).t().t()).tanh() + v[0], v))
+case(lambda self, x: slope(self.head(h := self.layer(x)).tanh() + h[0] + h, h))
+case(lambda self, x: slope(self.layer(x), self.layer(x), allow_unused=True))
+case(lambda self, x: torch.vmap(lambda row: self.head(row) * row)(self.layer(x)))
+case(lambda self, x: torch.vmap(partial(torch.matmul, self.layer(x)))(self.head.weight))
+case(lambda self, x: torch.func.grad(lambda h: self.head(h).sin().sum())(self.layer(x)))
+case(lambda self, x: torch.func.jvp(self.head, (h := self.layer(x),), (h * 2,)))
+case(lambda self, x: torch.autograd.functional.jacobian(self.head, self.layer(x), True))
+case(lambda self, x: torch.jit.script(squash)(self.layer(x)))
+case(lambda self, x: torch.jit.script(nn.Tanh())(self.layer(x)))
+case(lambda self, x: self.head(torch.autograd.Variable(self.layer(x))))
+case(lambda self, x: torch.tensor(self.layer(x).tolist()) + torch.as_tensor(self.layer(x)).cpu())
+case(lambda self, x: torch.ops.aten.mul(self.layer(x), 2))
+case(lambda self, x: torch.add(self.layer(x).detach(), 1, out=self.layer(x).detach()))
+case(lambda self, x: self.layer(x).unsqueeze_(0).transpose_(0, 2).sin())
+case(lambda self, x: torch.distributions.Normal(self.layer(x), 2).log_prob(x[:, :3]))
+case(lambda self, x: self.head(self.layer(x).as_subclass(Tagged)).as_subclass(torch.Tensor))
+case(lambda self, x: (x[:, :3].as_subclass(Tagged) * self.layer(x)).as_subclass(torch.Tensor))
+
+
+def squash(x):
+    return x * torch.sigmoid(x)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@case
+def forward_mode(self, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(self.layer(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+@case
+def hooks_change_the_gradient(self, x):
+    h = self.layer(x).relu_()
+    h.register_hook(lambda gradient: gradient / gradient.norm())
+    h.register_hook(lambda gradient: gradient.flip(0))
+    view = self.head(h).view(-1)
+    view.register_hook(lambda gradient: gradient.cumsum(0))
+    return view * 2, h.sum()
+
+
+@case
+def hooks_and_retained_gradients_see_all_uses(self, x):
+    seen = []
+    h = self.layer(x)
+    view = h[:, 1:]
+    loss = self.head(h).square().sum() + view.sin().sum()
+    for tensor in (h, view):
+        tensor.register_hook(seen.append)
+        tensor.retain_grad()
+    with h.register_hook(lambda _: 1 / 0):
+        pass
+    loss = loss + view.cos().sum() + h[0].sum()
+    for _ in range(2):
+        loss.backward(retain_graph=True)
+    return sorted(seen, key=torch.numel), h.grad, view.grad, h.is_leaf, h.retains_grad
+
+
+@case
+def an_inner_loop_optimizes_an_activation(self, x):
+    z = self.layer(x).detach().requires_grad_()
+    for foreach in (False, True):
+        optimizer = torch.optim.Adam([z], lr=0.1, foreach=foreach)
+        for to_none in (True, False, True):
+            optimizer.zero_grad(to_none)
+            self.head(z).square().sum().backward(inputs=[z])
+            optimizer.step()
+    return z.grad, z.is_leaf, z.grad_fn, z.requires_grad_(False), z.requires_grad
+
+
+@case
+def backward_takes_a_gradient(self, x):
+    h = self.layer(x)
+    h.backward(h.detach().sin(), retain_graph=True)
+    h.backward(x[:, :3], retain_graph=True)
+    (x[:, :3] * self.head.bias).backward(h.detach())
+
+
+@case
+def module_hooks(self, x):
+    seen = []
+    self.head.register_full_backward_pre_hook(lambda _, out: (out[0].roll(1, 0),))
+    self.head.register_full_backward_hook(lambda _, given, out: seen.extend(given + out))
+    self.head(self.layer(x)).square().sum().backward()
+    return seen
+
+
+@case
+def hooks_on_unused_weights_are_not_called(self, x):
+    self.head.weight.register_hook(lambda gradient: gradient * 2)
+    return self.layer(x)
+
+
+def writes_between_uses(write):
+    def forward(self, x):
+        h = self.layer(x)
+        before = self.head(h) + h * self.head.bias
+        write(self.head.weight), write(self.head.bias)
+        return before, self.head(h) + h * self.head.bias
+
+    return forward
+
+
+case(writes_between_uses(lambda w: w.data.mul_(2)))
+case(writes_between_uses(lambda w: w.data[:1].zero_()))
+case(writes_between_uses(lambda w: torch._foreach_add_([w.data], 1)))
+case(writes_between_uses(lambda w: torch.ops.aten.add_(w.data, 1)))
+case(writes_between_uses(lambda w: torch.neg(w.data, out=w.data)))
+case(writes_between_uses(lambda w: F.relu(w.data, inplace=True)))
+case(writes_between_uses(lambda w: setattr(w, "data", w.data * 2)))
+case(writes_between_uses(lambda w: w.requires_grad_(False)))
+
+
+@case
+def weights_that_are_views_of_one_buffer(self, x):
+    flat = nn.utils.parameters_to_vector(self.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, self.parameters())
+    with torch.no_grad():
+        before = self.layer(x)
+    flat += 1
+    return before, self.layer(x)
+
+
+@case
+def a_fused_optimizer_steps_in_between(self, x):
+    optimizer = torch.optim.Adam(self.parameters(), lr=0.1, fused=True)
+    self.layer(x).square().sum().backward()
+    with torch.no_grad():
+        self.layer(x)
+    optimizer.step()
+    return self.layer(x)
+
+
+@case
+def an_input_is_changed_between_uses(self, x):
+    with torch.no_grad():
+        before = self.layer(x)
+        x[3:].data.mul_(2)
+    return before, self.layer(x), x
+
+
+@case
+def statistics_change_between_uses(self, x):
+    norm = nn.BatchNorm1d(3).to(x.device)
+    with torch.no_grad():
+        h = self.layer(x)
+        return (
+            norm.eval()(h),
+            norm.train()(h),
+            norm.eval()(h),
+            norm.train()(x[:, :3]),
+            norm.eval()(h),
+        )
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize(
+    "function", CASES, ids=lambda f: f"{f.__name__}:{f.__code__.co_firstlineno}"
+)
+def test_it_matches_the_cpu(function):
+    assert_matches_cpu(Lambda(function), X.clone())
+
+
+def test_inference_mode_has_views_and_writes():
+    def forward(self, x):
+        h = self.layer(x)
+        first = self.head(h)
+        self.head.weight.data.mul_(2)
+        h[0].zero_()
+        h.view(-1)[4] = 7
+        return first, h, self.head(h)
+
+    with torch.inference_mode():
+        assert_matches_cpu(Lambda(forward), X)
+
+
+def test_a_hook_keeps_its_tensor_split():
+    def forward(self, x):
+        h = self.layer(x)
+        h.register_hook(lambda gradient: seen.append(devices_of(gradient)))
+        seen.append(devices_of(h))
+        return self.head(h)
+
+    seen = []
+    DataParallel(Lambda(forward))(X).sum().backward()
+    assert seen == [[0, 1, 2, 3]] * 2
+
+
+def test_flop_counters_count_the_same():
+    totals = []
+    for model in (Lambda(lambda self, x: self.head(self.layer(x))),) * 2:
+        with FlopCounterMode(display=False) as counter:
+            (DataParallel(model) if totals else model)(X).sum().backward()
+        totals.append(counter.get_total_flops())
+    assert totals[0] == totals[1] > 0
+
+
+def test_a_late_hook_that_changes_the_gradient_is_refused():
+    def forward(self, x):
+        output = self.head(h := self.layer(x))
+        h.register_hook(lambda gradient: gradient * 2)
+        return output
+
+    with pytest.raises(RuntimeError, match="Register the hook first"):
+        DataParallel(Lambda(forward))(X).sum().backward()
+
+
+def test_native_code_cannot_lose_a_gradient():
+    def forward(self, x, prepare):
+        h = prepare(self.layer(x))
+        with torch._C.DisableTorchFunction():
+            return h * 2
+
+    with pytest.raises(RuntimeError, match=r"aten\.mul.*as_subclass"):
+        DataParallel(Lambda(forward))(X, lambda h: h)
+    assert_matches_cpu(Lambda(forward), X, lambda h: h.as_subclass(torch.Tensor))
+    assert_matches_cpu(Lambda(forward), X, torch.Tensor.detach)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_changing_a_checkpoints_input_is_an_error_as_on_one_device(reentrant):
+    def forward(self, x):
+        h = self.layer(x)
+        h += checkpoint(self.head, h, use_reentrant=reentrant)
+        return h
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        DataParallel(Lambda(forward))(X).sum().backward()
+
+
+def selectively(function, *args):
+    save = [torch.ops.aten.addmm.default]
+    contexts = partial(checkpointing.create_selective_checkpoint_contexts, save)
+    return checkpoint(function, *args, use_reentrant=False, context_fn=contexts)
+
+
+KINDS = ["reentrant", "non-reentrant"]
+WRAPPERS = {
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "selective": selectively,
+}
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [("selective", None), *itertools.product(KINDS, [None, *KINDS])],
+)
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("around", [nullcontext, save_on_cpu])
+def test_checkpointing_repeats_its_dropout_and_stays_split(around, outer, inner):
+    places = []
+
+    def forward(self, x, outer, inner):
+        def block(h):
+            h = F.dropout(self.head(h), 0.5)
+            places.append(devices_of(h))
+            return h.tanh()
+
+        def region(h):
+            whole = (F.dropout(h) + gate).cumsum(0)
+            return inner(block, F.dropout(self.head(whole)))
+
+        h, gate = self.layer(x), self.layer(x).detach()
+        with around():
+            output = outer(region, h)
+        return output + h[0] + gate[0]  # These make the region's inputs whole afterwards.
+
+    def gradients(*wrappers):
+        model = DataParallel(Lambda(forward))
+        torch.manual_seed(1)
+        model(X, *wrappers).square().sum().backward()
+        return [p.grad.cpu() for p in model.parameters()]
+
+    def plainly(function, h):
+        return function(h)
+
+    expected = gradients(plainly, plainly)
+    torch.testing.assert_close(gradients(WRAPPERS[outer], WRAPPERS.get(inner, plainly)), expected)
+    assert places == [[0, 1, 2, 3]] * max(len(places), 3)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_around_the_whole_module_recomputes_once(reentrant):
+    calls = []
+
+    def forward(self, x):
+        calls.append(x.shape)
+        return F.dropout(self.layer(x)).tanh()
+
+    def gradient(call):
+        model, x = DataParallel(Lambda(forward)), X.to("npu:0").requires_grad_()
+        torch.manual_seed(1)
+        call(model, x).sum().backward()
+        return x.grad.cpu()
+
+    expected = gradient(lambda model, x: model(x))
+    torch.testing.assert_close(gradient(partial(checkpoint, use_reentrant=reentrant)), expected)
+    assert len(calls) == 3
+
+
+def test_a_split_tensor_that_outlives_its_step_is_still_a_tensor():
+    def forward(self, x):
+        self.kept = self.layer(x)
+        self.register_buffer("memory", self.kept.detach() * 2)
+
+    reference, model = Lambda(forward), DataParallel(Lambda(forward))
+    reference(X), model(X)
+    kept = model.module.kept
+    assert devices_of(kept) == [0, 1, 2, 3]
+    assert f"{kept[0:2].sum():.3f}" == f"{reference.kept[0:2].sum():.3f}"
+    assert repr(kept.detach()).startswith("tensor([[")
+    for module in (reference, model.module):
+        module.head(module.kept).square().sum().backward()
+    torch.testing.assert_close(model.module.layer.bias.grad.cpu(), reference.layer.bias.grad)
+
+    torch.save(model.module.state_dict(), file := io.BytesIO())
+    saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)["memory"]
+    memory = model.module.memory
+    for plain in (saved, copy.deepcopy(memory), pickle.loads(pickle.dumps(memory))):
+        assert (type(plain), plain.device) == (torch.Tensor, torch.device("npu:0"))
+        torch.testing.assert_close(plain.cpu(), reference.memory)
+    torch.testing.assert_close(model.cpu().module.memory, reference.memory)

@@ -1,0 +1,232 @@
+"""Every rule against the CPU, on PyTorch's own samples and on ours for the calls that they lack."""
+
+import copy
+import operator
+from functools import partial
+
+import pytest
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence
+
+from npu_strategy.parallel.rules import RULES
+from npu_strategy.parallel.rules.call import Kind
+from tests.device import opinfo
+from tests.parallel import sweep
+
+NAMES = {func.__name__.removeprefix("special_").removeprefix("fft_") for func in RULES}
+# Ascend has no float64 and refuses channels-last, with or without a split.
+UNSUPPORTED = (torch.float64, torch.channels_last, torch.channels_last_3d)
+
+
+def r(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).requires_grad_()
+
+
+def ints(*shape, high=3):
+    return torch.randint(high, shape, generator=torch.Generator().manual_seed(high))
+
+
+def assign(x, index, value):
+    x[index] = value
+    return x
+
+
+def queries(x):
+    names = "is_contiguous stride storage_offset numel element_size is_complex is_conj is_neg"
+    names += " is_signed is_inference _is_zerotensor is_floating_point dim size __len__"
+    x = x.transpose(0, 1)[:, 1:]
+    assert x.get_device() == x.device.index or x.is_cpu
+    return [torch.result_type(x, 1.0) == x.dtype, *(getattr(x, name)() for name in names.split())]
+
+
+MASK, ROWS = ints(6, 4, high=2).bool(), torch.tensor([5, 0, -1, 2, 2])
+BITS = (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift)
+ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.mod)
+ARITHMETIC += (operator.floordiv, operator.pow)
+S = slice(None)
+INDICES = [
+    *(slice(*bounds) for bounds in [(1, 5), (0, 6, 2), (3, None), (1, None, 4), (2, 3), (4, 2)]),
+    *[(S, 1), (..., None, 0), (None, slice(2, 5), ..., slice(1, 3)), (1, 2), (S, slice(0, 2))],
+    *[MASK, MASK[:, 0], (S, MASK[0]), (MASK, 1), MASK & False, ROWS, (S, [3, 0]), True],
+    *[(ROWS, ROWS % 4), (ROWS[:, None], ROWS % 4, 1), (S, ROWS % 4, ROWS % 3), (ROWS, S, [1])],
+    *[(1, S, ROWS % 3), (S, None, [1, 2], None, [0, 0]), (ROWS, ROWS % 4, None)],
+]
+OURS = [
+    *((f, ints(6, 4), ints(4, high=2)) for f in BITS),
+    *((getattr(operator, f"i{f.__name__.strip('_')}"), ints(6, 4), 2) for f in BITS),
+    *((lambda x, f=f: (f(2, x), f(x, x.flip(1))), ints(6, 4) + 1) for f in BITS + ARITHMETIC),
+    *((getattr(operator, f"i{f.__name__}"), ints(6, 4) + 1.0, 2) for f in ARITHMETIC),
+    (
+        lambda x: (x == 1, x != 1, ~x, -x, abs(x), x.bitwise_not(), x.clone().bitwise_not_()),
+        MASK + 1,
+    ),
+    *(
+        (getattr(Tensor, f"bitwise_{name}{end}"), ints(6, 4), ints(6, 1))
+        for name in ("and", "or", "xor")
+        for end in ("", "_")
+    ),
+    *((operator.getitem, r(6, 4, 3), index) for index in INDICES),
+    *((assign, r(6, 4, 3), index, value) for index in INDICES for value in (2.0, r())),
+    (assign, r(6, 4, 3), (S, 1), r(1, 6, 3)),
+    (assign, r(6, 4, 3), slice(2, 6), r(4, 1, 3)),
+    (Tensor.copy_, r(6, 4), r(4)),
+    (Tensor.fill_, r(6, 4), 3),
+    (queries, r(6, 4, 3)),
+    (lambda x: (x.detach(), x.data, x.cpu() * 2, x.to(x), x.to(x.device, copy=True)), r(6, 4)),
+    (lambda x, y: (x.type_as(y), y.type_as(x), x.type(torch.int32)), r(6, 4), ints(6)),
+    (lambda x: (x.new_tensor([1]), x.new([2])), r(6, 4)),
+    (lambda x: (x.repeat(2, 1, 2), x.tile(2), x.roll(1, 1), x.flip(1, 2)), r(6, 4, 3)),
+    (lambda x: x.repeat_interleave(2, 0).view(6, -1), r(6, 4)),
+    (lambda x, y: torch.cat([x, y, x]).chunk(2), r(4, 2), r(8, 2)),
+    (lambda x: torch.view_as_real(torch.view_as_complex(x) * 1j), r(6, 4, 2)),
+    (lambda x: (x.max(), x.min(), x.amax((0, 1)), x.any(), x.all(0)), r(6, 4, 2).detach()),
+    (lambda x: (x.sum(), x.mean(0), x.mean(dtype=torch.float32)), ints(6, 4).half()),
+    (lambda x: (x.norm(), x.norm(1, 0), x.std(0), x.var(unbiased=False)), r(6, 4)),
+    (F.one_hot, ints(6, 4), 5),
+    (F.fold, r(4, 8, 4), 3, 2),
+    (lambda x: F.pixel_unshuffle(F.pixel_shuffle(x, 2), 2), r(4, 4, 2, 2)),
+    (F.instance_norm, r(4, 3, 5)),
+    (partial(F.threshold, threshold=0.1, value=2), r(6, 4)),
+    *((getattr(F, f"{name}_"), r(6, 4)) for name in ("elu", "leaky_relu", "hardtanh", "relu")),
+    *((getattr(F, f"{name}_"), r(6, 4)) for name in ("celu", "selu")),
+    (F.threshold_, r(6, 4), 0.1, 2),
+    *((getattr(F, f"max_pool{n}d"), r(4, 2, *[4] * n), 2) for n in (1, 2, 3)),
+    *((getattr(F, f"adaptive_max_pool{n}d"), r(4, 2, *[4] * n), 2) for n in (1, 2, 3)),
+    (lambda x, y: F.cross_entropy(x, y, ignore_index=0, label_smoothing=0.1), r(6, 3), ints(6)),
+    (lambda x, y: F.cross_entropy(x, y * 0, ignore_index=0), r(6, 3), ints(6)),
+    (lambda x, y: F.kl_div(x, y.softmax(1), reduction="batchmean"), r(6, 3), r(6, 3)),
+    (lambda x, y: F.ctc_loss(x, y, [5] * 4, [2, 1, 2, 1]), r(5, 4, 4), ints(6) + 1),
+    (partial(torch.einsum, "...ij,...jk"), r(4, 2, 3), r(4, 3, 5)),
+    (partial(torch.einsum, "bhd,bd,h->hb"), r(6, 2, 3), r(1, 3), r(2)),
+]
+RANDOM = [
+    *(
+        (getattr(Tensor, f"{n}_"), r(6, 4).detach())
+        for n in ("bernoulli", "exponential", "uniform")
+    ),
+    (Tensor.normal_, r(6, 4).detach()),
+    (torch.rand_like, r(6, 4)),
+    (F.dropout1d, r(6, 4, 2)),
+    (F.gumbel_softmax, r(6, 4)),
+    (torch.dropout_, r(6, 4), 0.5, True),
+    (torch.alpha_dropout_, r(6, 4), 0.5, True),
+]
+
+
+def thinned(samples, count):
+    samples = list(samples)
+    return samples[:: max(1, len(samples) // count)]
+
+
+def is_supported(*values):
+    return not any(value is refused for value in values for refused in UNSUPPORTED)
+
+
+def check_operator(op, samples, every):
+    differentiable = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
+    is_random = "wrapper_set_seed" in getattr(getattr(op.op, "__code__", None), "co_names", ())
+    is_random |= "empty" in op.name or op.name.startswith("resize")
+    aliases = op.aliases or ()
+    in_place = [each.inplace_variant for each in (op, *aliases) if each.inplace_variant]
+    torch.manual_seed(0)
+    for sample in thinned(op.sample_inputs("cpu", torch.float32, differentiable), samples):
+        args = (sample.input, *sample.args)
+        if not is_supported(*args, *sample.kwargs.values()):
+            continue
+        check = partial(sweep.check, args=args, kwargs=sample.kwargs, is_random=is_random)
+        check(op, every=every)
+        for variant in (op.method_variant, *aliases, *in_place):
+            try:
+                sweep.run(variant, (args, sample.kwargs), "cpu")
+            except (RuntimeError, TypeError, AttributeError):
+                continue  # This form does not take the sample, even on the CPU.
+            check(variant, every=3 * every + 1)
+
+
+def check_module(info, samples, every):
+    torch.manual_seed(0)
+    for training in (True, False):
+        found = info.module_inputs_func(info, "cpu", torch.float32, True, training)
+        for sample in thinned(found, samples):
+            built, given = sample.constructor_input, sample.forward_input
+            if given is None or any(isinstance(arg, PackedSequence) for arg in given.args):
+                continue
+            module = info.module_cls(*built.args, **built.kwargs).train(training)
+            state = torch.get_rng_state()
+            module(*copy.deepcopy(given.args), **given.kwargs)
+            is_random = not torch.equal(state, torch.get_rng_state())
+
+            def call(*args, module=module, **kwargs):
+                *args, weights = args
+                return torch.func.functional_call(module, weights, tuple(args), kwargs)
+
+            weights = {**dict(module.named_parameters()), **dict(module.named_buffers())}
+            arguments = (*given.args, weights), given.kwargs
+            sweep.check(call, *arguments, every=every, is_random=is_random, tolerance=2e-3)
+
+
+def failures(check, subjects, *arguments):
+    found = {}
+    for name, subject in subjects.items():
+        try:
+            check(subject, *arguments)
+        except AssertionError as error:
+            found[name] = " ".join(str(error).split())[:500]
+    return found
+
+
+def operators(with_rule):
+    def has_rule(op):
+        return op.name.split(".")[-1] in {*NAMES, "T", "mT", "logsigmoid"}
+
+    # These differ from the CPU on one device, too.
+    skipped = ("double", "float_power", "nn.functional.max_unpool2d.grad", "tensor_split")
+    return {
+        name: op
+        for name, op in opinfo.operators().items()
+        if has_rule(op) == with_rule and name not in skipped and not op.is_factory_function
+    }
+
+
+def modules():
+    from torch.testing._internal.common_modules import module_db
+
+    return {info.name: info for info in module_db if "Lazy" not in info.name}
+
+
+def check_ours(every):
+    for is_random, samples in ((False, OURS), (True, RANDOM)):
+        for function, *args in samples:
+            sweep.check(function, args, {}, every=every, is_random=is_random)
+
+
+def test_our_own_samples():
+    check_ours(every=2)
+
+
+@pytest.mark.full
+def test_a_few_samples_of_each_operator_and_module():
+    assert failures(check_operator, operators(with_rule=True), 2, 5) == {}
+    assert failures(check_module, modules(), 1, 7) == {}
+
+
+@pytest.mark.release
+@pytest.mark.timeout(7200)
+def test_every_rule_is_swept():
+    sweep.Witness.seen.clear()
+    check_ours(every=1)
+    assert failures(check_operator, operators(with_rule=True), 20, 1) == {}
+    assert failures(check_module, modules(), 4, 1) == {}
+    # Python turns most operators into named methods, and test_autograd.py has autograd's functions.
+    computing = [f for f, rule in RULES.items() if rule.kind is not Kind.WRAPPER]
+    names = {func.__name__ for func in computing if not func.__name__.startswith("__")}
+    unswept = names - {func.__name__ for func in sweep.Witness.seen}
+    assert unswept == {"backward", "grad", "double", "npu"}
+
+
+@pytest.mark.release
+@pytest.mark.timeout(7200)
+def test_operators_without_a_rule_are_right_too():
+    assert failures(check_operator, operators(with_rule=False), 3, 5) == {}
