@@ -59,7 +59,7 @@ class Engine:
                     " one level of data parallelism: remove the inner DataParallel."
                 )
             return call()
-        modules = list(module.modules())
+        modules = list(_modules_in(module, {}).values())
         with torch.get_device_module("npu").device(self.devices[0]):
             runtime.current_stream(self.devices[0])
             if len(self.devices) == 1 or self._has_old_backward_hooks(modules):
@@ -148,6 +148,15 @@ class Engine:
             " the default cut is used. The result is the same; you can remove `split_batch`."
         )
         return ()
+
+
+def _modules_in(module: nn.Module, found: dict[int, nn.Module]) -> dict[int, nn.Module]:
+    """`Module.modules()` also builds every name, which takes five times as long."""
+    found[id(module)] = module
+    for child in module._modules.values():
+        if child is not None and id(child) not in found:
+            _modules_in(child, found)
+    return found
 
 
 def _returned(x: Tensor) -> Tensor:

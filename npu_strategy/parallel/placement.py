@@ -17,13 +17,14 @@ _ORDINARY = (Tensor, nn.Parameter)
 
 # A cut for pieces, and the devices for copies.
 _Key = Cut | tuple[int, ...]
+_Stamp = tuple[int, bool, bool]
 
 
 class Decline(Exception):
     """The rule does not cover this call, so the call runs on the first device."""
 
 
-def _stamp(tensor: Tensor) -> tuple[int, bool, bool]:
+def _stamp(tensor: Tensor) -> _Stamp:
     version = -1 if tensor.is_inference() else tensor._version
     return version, tensor.requires_grad, torch.is_inference_mode_enabled()
 
@@ -33,9 +34,9 @@ class _Entry:
 
     __slots__ = ("address", "is_in_graph", "made", "source", "stamp")
 
-    def __init__(self, tensor: Tensor, on_death: Callable[[Any], object]) -> None:
+    def __init__(self, tensor: Tensor, stamp: _Stamp, on_death: Callable[[Any], object]) -> None:
         self.source = weakref.ref(tensor, on_death)
-        self.stamp, self.address = _stamp(tensor), tensor.data_ptr()
+        self.stamp, self.address = stamp, tensor.data_ptr() if torch._C._has_storage(tensor) else 0
         self.made: dict[_Key, Sequence[Tensor]] = {}
         self.is_in_graph = False
 
@@ -88,11 +89,12 @@ class Placement:
             raise Decline
         if type(tensor) is Split:
             return scatter(_on_first(copy_to_first(tensor), cut), cut)
-        made = self._entry(_on_first(tensor, cut)).made
-        if cut not in made:
+        entry = self._entry(_on_first(tensor, cut))
+        entry.is_in_graph |= torch.is_grad_enabled()
+        if cut not in entry.made:
             with torch.enable_grad():
-                made[cut] = scatter(tensor, cut)
-        return made[cut]
+                entry.made[cut] = scatter(tensor, cut)
+        return entry.made[cut]
 
     def copies(self, tensor: Tensor, cut: Cut) -> Sequence[Tensor]:
         """One for each piece of the cut."""
@@ -101,31 +103,31 @@ class Placement:
         elif tensor.is_cpu:
             found = [tensor] * len(cut.devices)
         else:
-            made = self._entry(_on_first(tensor, cut)).made
-            if cut.devices not in made:
-                self._broadcast_with_its_group(tensor, cut.devices)
-            found = made[cut.devices]
+            entry = self._entry(tensor)
+            if cut.devices not in entry.made:
+                self._broadcast_with_its_group(_on_first(tensor, cut), cut.devices)
+            entry.is_in_graph |= torch.is_grad_enabled()
+            found = entry.made[cut.devices]
         return [found[rank] for rank in cut.ranks] if 0 in cut.sizes else found
 
-    def _entry(self, tensor: Tensor, is_needed: bool = True) -> _Entry:
-        entries, key = self.entries, id(tensor)
-        entry = entries.get(key)
-        if entry is None or entry.stamp != _stamp(tensor):
-            entry = entries[key] = _Entry(tensor, lambda _: entries.pop(key, None))
-        if is_needed and torch.is_grad_enabled():
-            entry.is_in_graph = True
+    def _entry(self, tensor: Tensor) -> _Entry:
+        entry, stamp = self.entries.get(id(tensor)), _stamp(tensor)
+        if entry is None or entry.stamp != stamp:
+            entries, key = self.entries, id(tensor)
+            entry = entries[key] = _Entry(tensor, stamp, lambda _: entries.pop(key, None))
         return entry
 
     def _broadcast_with_its_group(self, tensor: Tensor, devices: tuple[int, ...]) -> None:
         if self._groups is None:
             self._groups = _group_weights(self._modules, npu(devices[0]))
+        is_trained = tensor.requires_grad
         # An unused member of a group would have its hooks called with None.
         group = [
             (member, entry)
             for member in self._groups.get(id(tensor), [tensor])
             if member is tensor
-            or (member.requires_grad == tensor.requires_grad and not member._backward_hooks)
-            if devices not in (entry := self._entry(member, is_needed=False)).made
+            or (member.requires_grad == is_trained and not member._backward_hooks)
+            if devices not in (entry := self._entry(member)).made
         ]
         on_sum = self._on_sum if id(tensor) in self._groups else None
         with torch.enable_grad():  # The next use may need a gradient, even if this one does not.

@@ -4,11 +4,12 @@ The object that the user holds is a wrapper with no memory. Its class says what 
 that torch, which collects the classes of a call's arguments anyway, tells us at no cost.
 """
 
+import functools
 import itertools
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -78,16 +79,25 @@ class Memory:
     """The data that a split tensor shares with its views and detached aliases."""
 
     def __init__(self, root: Wrapper) -> None:
+        # Detached, so that a detached alias does not keep the graph alive.
         self.pieces = list(map(Tensor.detach, root.pieces))
-        self.cut, self.order = root.cut, memory_order(meta_of(root))
-        self.members: WeakValueDictionary[int, Wrapper] = WeakValueDictionary({id(root): root})
+        self.cut, self.meta = root.cut, meta_of(root)
+        self._members = [weakref.ref(root)]
+
+    def add(self, member: Wrapper) -> None:
+        if len(self._members) % 64 == 0:
+            self._members = list(map(weakref.ref, self.members()))
+        self._members.append(weakref.ref(member))
+
+    def members(self) -> list[Wrapper]:
+        """Oldest first, so a base comes before its views."""
+        return [member for alive in self._members if (member := alive()) is not None]
 
 
 def wrap(pieces: list[Tensor], cut: Cut, meta: Tensor | None = None, cls: Any = Split) -> Any:
     first = pieces[0]
-    shape = list(first.shape)
-    shape[cut.axis] = cut.length
-    dtype, device = first.dtype, npu(cut.devices[0])
+    shape, device = _whole_shape_and_device(first.shape, cut)
+    dtype = first.dtype
     if meta is None and not first.is_contiguous():
         meta = dense_meta(shape, dtype, memory_order(max(pieces, key=Tensor.numel)))
     strides, offset = (None, None) if meta is None else (meta.stride(), meta.storage_offset())
@@ -95,8 +105,14 @@ def wrap(pieces: list[Tensor], cut: Cut, meta: Tensor | None = None, cls: Any = 
     # Native code that is handed the wrapper then gets an error in place of a null pointer.
     torch._C._set_throw_on_mutable_data_ptr(x)
     x.pieces, x.cut, x.meta = pieces, cut, meta
-    x.shape, x.ndim, x.dtype, x.device = torch.Size(shape), len(shape), dtype, device
+    x.shape, x.ndim, x.dtype, x.device = shape, len(shape), dtype, device
     return x
+
+
+@functools.lru_cache(1024)
+def _whole_shape_and_device(piece: torch.Size, cut: Cut) -> tuple[torch.Size, torch.device]:
+    shape = (*piece[: cut.axis], cut.length, *piece[cut.axis + 1 :])
+    return torch.Size(shape), npu(cut.devices[0])
 
 
 def is_alias(first: Tensor, second: Tensor) -> bool:
@@ -109,8 +125,14 @@ def dense_meta(shape: Sequence[int], dtype: torch.dtype, order: list[int]) -> Te
 
 def meta_of(x: Wrapper) -> Tensor:
     if x.meta is None:
-        x.meta = torch.empty(x.shape, dtype=x.dtype, device="meta")
+        x.meta = _contiguous_meta(x.shape, x.dtype)
     return x.meta
+
+
+@functools.lru_cache(1024)
+def _contiguous_meta(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def alias(x: Wrapper, pieces: list[Tensor], cut: Cut, meta: Tensor, cls: Any = Split) -> Any:
@@ -118,7 +140,7 @@ def alias(x: Wrapper, pieces: list[Tensor], cut: Cut, meta: Tensor, cls: Any = S
     x.memory = x.memory or Memory(x)
     result = wrap(pieces, cut, meta, cls)
     result.memory, result.version_group = x.memory, x.version_group
-    x.memory.members[id(result)] = result
+    x.memory.add(result)
     return result
 
 
@@ -127,12 +149,12 @@ def detached(x: Wrapper, cls: Any = Split) -> Any:
 
 
 def views_of(x: Wrapper) -> list[Wrapper]:
-    return [member for member in x.memory.members.values() if member.base is x] if x.memory else []
+    return [member for member in x.memory.members() if member.base is x] if x.memory else []
 
 
 def note_write(x: Wrapper) -> None:
     """Let autograd notice that a wrapper which it saved has been changed through its pieces."""
-    members = x.memory.members.values() if x.memory else [x]
+    members = x.memory.members() if x.memory else [x]
     torch._C._increment_version([m for m in members if m.version_group == x.version_group])
     if x.base is None and not views_of(x) and torch.is_grad_enabled():
         x.is_used = False
@@ -178,8 +200,8 @@ def make_whole(x: Tensor) -> Tensor:
     if not isinstance(x, Gathered):
         with _recording():
             memory = x.memory or Memory(x)
-            data = gather(memory.pieces, memory.cut, memory.order)
-            for member in list(memory.members.values()):  # A base comes before its views.
+            data = gather(memory.pieces, memory.cut, memory_order(memory.meta))
+            for member in memory.members():
                 _become_window(member, data)
     assert isinstance(x, Gathered)
     return x.whole

@@ -6,9 +6,9 @@ need a communicator of its own, or copies that make the host wait.
 
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -146,22 +146,24 @@ def broadcast(
     def backward(rows: list[Gradients]) -> Gradients:
         if on_sum is not None:
             on_sum()
-        columns = list(zip(*rows, strict=True))
-        used = [i for i, column in enumerate(columns) if any(g is not None for g in column)]
-        sums = dict(zip(used, _add_up([columns[i] for i in used], devices), strict=True))
-        return list(map(sums.get, range(len(columns))))
+        if torch.is_grad_enabled() or any(gradient is None for row in rows for gradient in row):
+            return _add_up_with_care(rows, Cut(devices, 0, (1,) * len(devices)))
+        return _add_up(rows, devices)
 
     return cross(tensors, rows, devices, backward)
 
 
-def _add_up(columns: Sequence[Gradients], devices: tuple[int, ...]) -> Sequence[Tensor]:
-    each = Cut(devices, 0, (1,) * len(devices))
-    if torch.is_grad_enabled() or any(g is None for column in columns for g in column):
-        stacks = [filled([g if g is None else g[None] for g in column], each) for column in columns]
-        if torch.is_grad_enabled():  # `create_graph=True` needs sums that have a derivative.
-            return [gather(stack, each).sum(0) for stack in stacks if stack]
-        columns = [[g[0] for g in stack] for stack in stacks if stack]
+def _add_up(rows: Iterable[Any], devices: tuple[int, ...]) -> Sequence[Tensor]:
     with _transferring():
-        sums = comm.reduce_add_coalesced(zip(*columns, strict=True), devices[0])
-        # These share buffers, but torch_npu's fused optimizers need each in a storage of its own.
-        return torch._foreach_mul(sums, 1) if len(sums) > 1 else sums
+        return comm.reduce_add_coalesced(rows, devices[0])
+
+
+def _add_up_with_care(rows: list[Gradients], each: Cut) -> Gradients:
+    """For sums that need a derivative, and for tensors that some or all devices did not use."""
+    columns = zip(*rows, strict=True)
+    stacks = [filled([g if g is None else g[None] for g in column], each) for column in columns]
+    if torch.is_grad_enabled():
+        return [gather(stack, each).sum(0) if stack else None for stack in stacks]
+    used = [[gradient[0] for gradient in stack] for stack in stacks if stack]
+    sums = iter(_add_up(zip(*used, strict=True), each.devices))
+    return [next(sums) if stack else None for stack in stacks]

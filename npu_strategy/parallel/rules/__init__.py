@@ -125,6 +125,7 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
     (Rule(layers.matmul, HEAVY), _TORCH, "matmul __matmul__ mm bmm addmm baddbmm"),
     (Rule(layers.einsum, HEAVY), (torch,), "einsum"),
     (Rule(layers.attention, HEAVY, is_random=True), _F, "scaled_dot_product_attention"),
+    (Rule(layers.multi_head_attention, HEAVY, is_random=True), _F, "multi_head_attention_forward"),
     (Rule(layers.embedding, HEAVY), _F, "embedding"),
     (Rule(layers.recurrent, HEAVY, is_random=True), _TORCH, "lstm gru rnn_tanh rnn_relu"),
     (Rule(layers.recurrent_cell, HEAVY), _TORCH, "lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell"),
@@ -150,7 +151,7 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
         )
         for n in (1, 2, 3)
     ),
-    (_OPEN, _F, "multi_head_attention_forward group_norm normalize gumbel_softmax"),
+    (_OPEN, _F, "group_norm normalize gumbel_softmax"),
     (_OPEN, (torch, torch.Tensor), "norm"),
     # Views
     (

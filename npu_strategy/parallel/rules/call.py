@@ -75,15 +75,18 @@ class Call:
     def run_columns(self, cut: Cut, given: list[Any], place: Place) -> list[Any]:
         """`given` has the first arguments' values by piece, and `place` makes those of the rest."""
         func, kwargs = self.func, self.kwargs
-        given += [_column(value, cut, place) for value in self.args[len(given) :]]
+        for value in self.args[len(given) :]:
+            given.append(_column(value, cut, place))
+        if self.rule.is_random:
+            _seed_from_first_device(cut)
+        if not kwargs:
+            return list(map(func, *given))
+        rows = zip(*given, strict=False)
         varying = {
             name: _column(value, cut, place)
             for name, value in kwargs.items()
-            if isinstance(value, Tensor | list | tuple)
+            if isinstance(value, (Tensor, list, tuple))
         }
-        if self.rule.is_random:
-            _seed_from_first_device(cut)
-        rows = zip(*given, strict=False)
         if not varying:
             return [func(*row, **kwargs) for row in rows]
         named = (dict(zip(varying, v, strict=True)) for v in zip(*varying.values(), strict=False))

@@ -27,6 +27,8 @@ def leader(tensors: Any) -> Split:
 
 def pointwise(call: Call) -> Any:
     """All tensor arguments broadcast against one another."""
+    if len(call.args) == 1 and not call.kwargs and (x := call.input).meta is None:
+        return result(call.run(x, call.placement.copies), x)
     x = call.input if call.is_in_place else leader((*call.args, *call.kwargs.values()))
     if call.kwargs.get("device") is not None:
         if torch.device(call.kwargs["device"]) != x.device:

@@ -93,6 +93,30 @@ def attention(call: Call) -> Any:
     return result(results, x, results[0].ndim + from_end)
 
 
+def multi_head_attention(call: Call) -> Any:
+    query, key, value = call.args[:3]
+    options, heads = call.kwargs, call.args[4]
+    is_static = options["static_k"] is not None or options["static_v"] is not None
+    if is_static or any(t.is_nested or t.ndim != 3 for t in (query, key, value)):
+        raise Decline
+    x = call.split(query, [1])
+    # The function takes a faster path when these are one object.
+    keys = use(x) if key is query else call.placement.pieces(key, x.cut)
+    values = keys if value is key else call.placement.pieces(value, x.cut)
+
+    def place(tensor: Tensor, cut: Cut) -> Any:
+        if tensor is options["key_padding_mask"]:
+            return call.placement.pieces(tensor, cut.along(0))
+        if tensor is options["attn_mask"] and tensor.ndim == 3:
+            sizes = tuple(size * heads for size in cut.sizes)
+            return call.placement.pieces(tensor, cut._replace(axis=0, sizes=sizes))
+        return call.placement.copies(tensor, cut)
+
+    results = call.run_columns(x.cut, [use(x), keys, values], place)
+    outputs, weights = map(list, zip(*results, strict=True))
+    return wrap(outputs, x.cut), None if weights[0] is None else wrap(weights, x.cut.along(0))
+
+
 def embedding(call: Call) -> Any:
     # These change the table, count rows over the whole batch, or are best left with one table.
     if any(call.kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse")):
