@@ -27,7 +27,7 @@ def translation_units() -> dict[Path, list[str]]:
         words = shlex.split(entry["command"])
         first = next(index for index, word in enumerate(words) if word.startswith(("-D", "-I")))
         units[Path(entry["file"])] = words[first : words.index("-o")]
-    for source in (SOURCE_ROOT / "stress").glob("*.cpp"):
+    for source in (SOURCE_ROOT / "sim/stress").glob("*.cpp"):
         units.setdefault(source, ["-std=c++20", "-Wall", "-Wextra", f"-I{SOURCE_ROOT}"])
     return units
 

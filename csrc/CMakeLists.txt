@@ -1,4 +1,4 @@
-# The parts that need no torch. device/ and fusion/ are built on first use, by npu_strategy._build.
+# The parts that need no torch. npu_strategy._build builds the others, on first use.
 cmake_minimum_required(VERSION 3.20)
 project(npu_strategy CXX)
 
@@ -28,11 +28,11 @@ endif()
 
 # The simulator, and beside it an empty library under each of CANN's file names.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${NPU_PACKAGE_DIR}/_lib/sim")
-file(GLOB_RECURSE sim_sources CONFIGURE_DEPENDS sim/*.cpp)
+file(GLOB_RECURSE sim_sources CONFIGURE_DEPENDS sim/cann/*.cpp)
 list(FILTER sim_sources EXCLUDE REGEX "shim.cpp$")
 add_library(npusim SHARED ${sim_sources})
 foreach(name acl_op_compiler acl_rt acl_tdt_channel ascend_hal ascendcl ge_runner graph hccl opapi)
-  add_library(${name} SHARED sim/shim.cpp)
+  add_library(${name} SHARED sim/cann/shim.cpp)
   target_link_libraries(${name} PRIVATE "-Wl,--no-as-needed" npusim)
 endforeach()
 
@@ -41,7 +41,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cann/*.cpp core/*.cpp)
 add_library(npucore SHARED ${core_sources})
 
 if(NPU_SANITIZE)
-  add_executable(npu_stress stress/main.cpp)
+  add_executable(npu_stress sim/stress/main.cpp)
   target_link_libraries(npu_stress PRIVATE npucore npusim)
   set_target_properties(npu_stress PROPERTIES
     INSTALL_RPATH "${NPU_PACKAGE_DIR}/_lib;${NPU_PACKAGE_DIR}/_lib/sim")

@@ -8,7 +8,7 @@ from npu_strategy.errors import NPUUnavailableError
 from npu_strategy.runtime import libraries
 from npu_strategy.runtime.installation import Installation
 
-_KERNEL_SOURCES = ("device/kernel/all.cpp", "device/kernel/host_memory.cpp")
+_KERNEL_SOURCES = ("sim/torch/kernel/all.cpp", "sim/torch/kernel/host_memory.cpp")
 
 
 def torch_part(
@@ -42,13 +42,13 @@ def torch_part(
 
 
 def builtin_device() -> Part:
-    sources = ("device/builtin/autocast.cpp", "device/builtin/all.cpp", *_KERNEL_SOURCES)
+    sources = ("sim/torch/builtin/autocast.cpp", "sim/torch/builtin/all.cpp", *_KERNEL_SOURCES)
     links = (libraries.CORE, libraries.SIMULATOR)
     return torch_part("device", "the simulated npu device", sources, links=links)
 
 
 def process_group() -> Part:
-    sources = ("device/process_group/all.cpp",)
+    sources = ("sim/torch/process_group/all.cpp",)
     return torch_part("process-group", "the hccl process group", sources, links=(libraries.CORE,))
 
 
@@ -56,7 +56,7 @@ def vendor_kernels() -> Part:
     return torch_part(
         "vendor-kernels",
         "the simulator's operators under torch_npu",
-        ("device/vendor/lane.cpp", *_KERNEL_SOURCES),
+        ("sim/torch/vendor/lane.cpp", *_KERNEL_SOURCES),
         links=(libraries.SIMULATOR,),
         with_torch_npu=True,
     )
@@ -66,7 +66,7 @@ def allocator_shim() -> Part:
     return torch_part(
         "allocator-shim",
         "the allocators under torch_npu",
-        ("device/allocator_shim/shim.cpp",),
+        ("torch_npu/shim.cpp",),
         links=(libraries.CORE,),
         with_torch_npu=True,
     )

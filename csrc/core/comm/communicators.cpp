@@ -145,7 +145,7 @@ void check_healthy(const std::vector<int>& devices) {
   const std::scoped_lock lock(cache().mutex);
   for (const int device : devices) {
     if (const auto found = cache().poisoned.find(device); found != cache().poisoned.end()) {
-      // Not a copy, which would share its text between threads.
+      // A copy of the stored error would share its text between threads, so make a new one.
       throw cann::Error(found->second.code(), found->second.what());
     }
   }

@@ -10,7 +10,7 @@ namespace npu::core::comm {
 namespace {
 
 std::string_view chip() {
-  // A failure throws, and leaves it to be asked again.
+  // If the query throws, nothing is cached, and the next call asks again.
   static const auto* name = [] {
     const char* answer = cann::table().aclrtGetSocName();
     if (answer == nullptr) {
@@ -25,7 +25,7 @@ bool first_generation() {
   return chip() == "Ascend910B" || chip() == "Ascend910A" || chip().starts_with("Ascend910Pr");
 }
 
-// Its eight devices are wired as two groups of four.
+// A first-generation host has eight devices, wired as two groups of four.
 bool suits_first_generation(const std::vector<int>& devices) {
   const std::vector<int> physical = cann::visible_devices(cann::kMaxDevices);
   const auto group = [&](int device) { return physical.at(device) / 4; };

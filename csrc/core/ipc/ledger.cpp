@@ -98,23 +98,23 @@ Header& Ledger::header() const { return contents_->header; }
 Slot& Ledger::slot(uint32_t index) const { return contents_->slots.at(index); }
 
 bool Ledger::producer_alive() const {
-  if (header().closed || (header().pulse & FUTEX_OWNER_DIED) != 0) {
+  if (header().closed || (header().liveness & FUTEX_OWNER_DIED) != 0) {
     return false;
   }
-  // The lock goes a little later than the pulse, but also where there are no robust futexes.
+  // A dead producer's lock is dropped a little later, but also on kernels without robust futexes.
   struct flock lock = lock_on(kProducerSeat, F_WRLCK);
   return seat_ == kProducerSeat || (fcntl(file_, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK);
 }
 
-void Ledger::become_pulse() const {
+void Ledger::publish_liveness() const {
   // A robust futex is marked before a dying process closes its files, the driver's among them.
   static robust_list entry;
   static robust_list_head head;
   entry.next = &head.list;
   head.list.next = &entry;
   head.futex_offset =
-      reinterpret_cast<intptr_t>(&header().pulse) - reinterpret_cast<intptr_t>(&entry);
-  header().pulse = static_cast<uint32_t>(syscall(SYS_gettid));
+      reinterpret_cast<intptr_t>(&header().liveness) - reinterpret_cast<intptr_t>(&entry);
+  header().liveness = static_cast<uint32_t>(syscall(SYS_gettid));
   syscall(SYS_set_robust_list, &head, sizeof head);
 }
 

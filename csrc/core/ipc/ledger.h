@@ -49,7 +49,7 @@ struct Seat {
 
 struct Header {
   // The id of the producer's service thread. The kernel overwrites it as the process starts to die.
-  std::atomic<uint32_t> pulse;
+  std::atomic<uint32_t> liveness;
   // The producer is exiting.
   std::atomic<bool> closed;
   std::atomic<uint32_t> doorbell;
@@ -77,8 +77,8 @@ class NPU_API Ledger {
 
   // Turns false before the producer's device memory goes.
   bool producer_alive() const;
-  // Makes the calling thread, which must last as long as the process, the sign of its life.
-  void become_pulse() const;
+  // Puts the calling thread's id in `liveness`. That thread must last as long as the process.
+  void publish_liveness() const;
   // For the producer: drops the holds of every consumer that has died.
   void clear_dead_seats() const;
 

@@ -40,7 +40,7 @@ cann::AclStatus list_importers(const Ledger& ledger, uint32_t index) {
 }
 
 [[noreturn]] void serve(const Ledger& ledger) {
-  ledger.become_pulse();
+  ledger.publish_liveness();
   Header& header = ledger.header();
   for (;;) {
     const uint32_t rung = header.doorbell;

@@ -61,7 +61,7 @@ bool Heap::free(void* address) {
     trace().add(Action::kFreeRequested,
                 {block.extent.address, block.requested, block.extent.stream}, block.origin);
   }
-  // Otherwise the next call does it: this may be the queue's own thread, which cannot flush it.
+  // This may be the task queue's own thread, which cannot flush it, so a later call collects.
   if (!has_host_queue()) {
     if (const std::unique_lock work(work_mutex_, std::try_to_lock); work) {
       collect();

@@ -1,0 +1,59 @@
+// Functions that torch_npu links against and the simulator does not model. They must exist for the
+// wheel to load. None reports success, and each leaves its name as the thread's recent error.
+#include "sim/cann/entry.h"
+
+namespace npu::sim {
+namespace {
+
+AclStatus refuse(const char* function) {
+  remember_error(function, "the simulator does not implement this function");
+  return kRtNotSupported;
+}
+
+}  // namespace
+
+// No argument is read, and the caller removes them, so one signature serves all.
+#define NPU_SIM_REFUSES(name) \
+  NPU_SIM_EXPORT AclStatus name() { return refuse(#name); }
+#define NPU_SIM_RETURNS_NULL(name)  \
+  NPU_SIM_EXPORT uintptr_t name() { \
+    refuse(#name);                  \
+    return 0;                       \
+  }
+
+// clang-format off
+// Operators of the graph engine
+NPU_SIM_RETURNS_NULL(aclCreateDataBuffer) NPU_SIM_RETURNS_NULL(aclCreateTensorDesc)
+NPU_SIM_RETURNS_NULL(aclopCreateAttr) NPU_SIM_RETURNS_NULL(aclGetTensorDescNumDims)
+NPU_SIM_REFUSES(aclDestroyDataBuffer) NPU_SIM_REFUSES(aclDestroyTensorDesc)
+NPU_SIM_REFUSES(aclGetTensorDescDimV2) NPU_SIM_REFUSES(aclGetTensorDescFormat)
+NPU_SIM_REFUSES(aclGetTensorDescType) NPU_SIM_REFUSES(aclSetTensorDescName)
+NPU_SIM_REFUSES(aclSetTensorFormat) NPU_SIM_REFUSES(aclSetTensorPlaceMent)
+NPU_SIM_REFUSES(aclSetTensorShape) NPU_SIM_REFUSES(aclopDestroyAttr)
+NPU_SIM_REFUSES(aclopSetAttrBool) NPU_SIM_REFUSES(aclopSetAttrDataType)
+NPU_SIM_REFUSES(aclopSetAttrFloat) NPU_SIM_REFUSES(aclopSetAttrInt)
+NPU_SIM_REFUSES(aclopSetAttrListBool) NPU_SIM_REFUSES(aclopSetAttrListFloat)
+NPU_SIM_REFUSES(aclopSetAttrListInt) NPU_SIM_REFUSES(aclopSetAttrListListInt)
+NPU_SIM_REFUSES(aclopSetAttrString) NPU_SIM_REFUSES(aclopCompileAndExecute)
+
+// Dumps, reports and profiling
+NPU_SIM_REFUSES(aclmdlFinalizeDump) NPU_SIM_REFUSES(aclmdlInitDump) NPU_SIM_REFUSES(aclmdlSetDump)
+NPU_SIM_REFUSES(aclrtProcessReport) NPU_SIM_RETURNS_NULL(MsprofSysCycleTime)
+NPU_SIM_RETURNS_NULL(MsprofGetHashId) NPU_SIM_REFUSES(MsprofRegisterCallback)
+NPU_SIM_REFUSES(MsprofReportAdditionalInfo) NPU_SIM_REFUSES(MsprofReportApi)
+NPU_SIM_REFUSES(MsprofReportCompactInfo)
+
+// Device binaries
+NPU_SIM_REFUSES(aclrtBinaryGetFunction) NPU_SIM_REFUSES(aclrtBinaryLoadFromData)
+NPU_SIM_REFUSES(aclrtGetFunctionAddr) NPU_SIM_REFUSES(rtDevBinaryRegister)
+NPU_SIM_REFUSES(rtFunctionRegister) NPU_SIM_REFUSES(rtGetC2cCtrlAddr)
+NPU_SIM_REFUSES(rtKernelLaunch)
+
+// Virtual memory, which expandable segments need
+NPU_SIM_REFUSES(aclrtFreePhysical) NPU_SIM_REFUSES(aclrtMallocPhysical) NPU_SIM_REFUSES(aclrtMapMem)
+NPU_SIM_REFUSES(aclrtMemExportToShareableHandle) NPU_SIM_REFUSES(aclrtMemImportFromShareableHandle)
+NPU_SIM_REFUSES(aclrtMemSetPidToShareableHandle) NPU_SIM_REFUSES(aclrtReleaseMemAddress)
+NPU_SIM_REFUSES(aclrtReserveMemAddress) NPU_SIM_REFUSES(aclrtUnmapMem)
+// clang-format on
+
+}  // namespace npu::sim

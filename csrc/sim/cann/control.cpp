@@ -1,0 +1,71 @@
+#include "sim/cann/control.h"
+
+#include "sim/cann/entry.h"
+
+using namespace npu::sim;  // NOLINT(google-build-using-namespace)
+
+namespace {
+
+// Unlike CANN's functions, these are exempt from injected faults.
+template <typename Body>
+int control_entry(const char* function, const Body& body) {
+  return status_of(function, kRtInternalError, [&] { body(Runtime::get()); });
+}
+
+}  // namespace
+
+void* npusimHostAddress(const void* address, size_t size) {
+  void* host = nullptr;
+  control_entry("kernel", [&](Runtime& runtime) {
+    host = runtime.memory.resolve_device(address, size, "a tensor's storage").host;
+  });
+  return host;
+}
+
+bool npusimStreamReady(void* stream) {
+  bool ready = false;
+  control_entry("kernel", [&](Runtime& runtime) { ready = runtime.stream(stream)->ready(); });
+  return ready;
+}
+
+int npusimDrainStream(void* stream) {
+  return control_entry("kernel", [&](Runtime& runtime) {
+    const auto found = runtime.stream(stream);
+    const auto timeout = runtime.settings.kernel_timeout;
+    if (!found->synchronize(timeout)) {
+      fail(kRtStreamSyncTimeout, "stream ", stream, " of device ", found->device.index,
+           " is still busy after ", timeout.count(),
+           " ms. Simulated operators wait on the host for their stream, so one that follows a "
+           "collective or an event wait blocks until the other side arrives. Launch on every "
+           "device, and signal other ranks, before you run the next operator");
+    }
+  });
+}
+
+const char* npusimLastError() {
+  const char* message = aclGetRecentErrMsg();
+  return message == nullptr ? "" : message;
+}
+
+bool npusimSettingsRead() { return Runtime::settings_read(); }
+
+int npusimSetFaults(const char* rules) {
+  return control_entry(__func__, [&](Runtime&) {
+    require_pointer(rules, "rules");
+    faults::set_rules(rules);
+  });
+}
+
+int npusimSetJitter(int64_t longest_us, uint64_t seed) {
+  return control_entry(__func__,
+                       [&](Runtime&) { faults::set_jitter(faults::Delay(longest_us), seed); });
+}
+
+uint64_t npusimFaultHits() { return faults::hits(); }
+
+int npusimCensus(NpusimCensus* census) {
+  return control_entry(__func__, [&](Runtime& runtime) {
+    require_pointer(census, "census");
+    *census = {runtime.memory.allocations(), runtime.streams.size(), runtime.events.size()};
+  });
+}

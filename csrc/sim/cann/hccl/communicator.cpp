@@ -1,0 +1,296 @@
+#include "sim/cann/hccl/communicator.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdio>
+#include <limits>
+#include <ranges>
+#include <utility>
+
+namespace npu::sim::hccl {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+constexpr uint64_t kLargest = std::numeric_limits<int32_t>::max();
+constexpr AclStatus kRtWaitTimeout = 107019;  // ACL_ERROR_RT_WAIT_TIMEOUT
+
+Timeout connect_timeout() {
+  // HCCL's shortest is two minutes, which is too long for a test to sit through.
+  const uint64_t seconds = environment_number("HCCL_CONNECT_TIMEOUT", 120, 120, 7200);
+  return std::chrono::milliseconds(
+      environment_number("NPU_SIM_CONNECT_TIMEOUT_MS", seconds * 1000, 1, kLargest));
+}
+
+uint64_t setting(uint32_t configured, const char* variable, uint64_t fallback, uint64_t lowest) {
+  return configured == CommConfig::kNotSet
+             ? environment_number(variable, fallback, lowest, kLargest)
+             : configured;
+}
+
+Timeout exec_timeout(const CommConfig& config) {
+  const uint64_t seconds = setting(config.exec_timeout_s, "HCCL_EXEC_TIMEOUT", 1836, 0);
+  return seconds == 0 ? Timeout() : std::chrono::seconds(seconds);
+}
+
+int hccl_code(int code) {
+  if (code <= kHcclOutOfMemory) {
+    return code;
+  }
+  if (code == kRtOutOfMemory) {
+    return kHcclOutOfMemory;
+  }
+  return code == kInvalidParam || code == kRtParamInvalid ? kHcclBadParameter : kHcclRuntimeError;
+}
+
+}  // namespace
+
+Communicator::Communicator(Runtime& runtime, Device& device, std::shared_ptr<Group> shared,
+                           uint32_t rank, uint32_t ranks, const CommConfig& config)
+    : runtime(runtime), device(device), group(std::move(shared)), rank(rank), ranks(ranks) {
+  try {
+    connect_timeout_ = connect_timeout();
+    exec_timeout_ = exec_timeout(config);
+    uint32_t agreed = 0;
+    if (!group->board().ranks.compare_exchange_strong(agreed, ranks) && agreed != ranks) {
+      fail(kHcclBadParameter, "it expects ", ranks, " ranks, but another expects ", agreed);
+    }
+    int32_t holder = 0;
+    if (!seat(rank).process.compare_exchange_strong(holder, getpid())) {
+      fail(kHcclBadParameter, "process ", holder, " already has that rank");
+    }
+    group->mark_alive(rank);
+    charged_ = 2 * (setting(config.buffer_mib, "HCCL_BUFFSIZE", 200, 1) << 20);
+    device.charge(charged_);
+  } catch (const Failure& failure) {
+    break_with({failure.code(), text("rank ", rank, " cannot join: ", failure.what())});
+  }
+  seat(rank).memory_file = runtime.memory.file();
+  seat(rank).physical_device = device.physical_id;
+  seat(rank).presence = Presence::kJoined;
+  group->announce();
+}
+
+void Communicator::meet() {
+  const auto what = [] { return "the creation of a communicator"; };
+  wait(what, nullptr, [&](uint32_t peer) { return seat(peer).presence != Presence::kAbsent; });
+  try {
+    check_devices();
+    for (uint32_t peer = 0; peer < ranks; ++peer) {
+      peers_.emplace_back(runtime.memory, seat(peer), peer);
+    }
+  } catch (const Failure& failure) {
+    break_with(failure);
+  }
+  seat(rank).barriers_reached = 1;
+  group->announce();
+  // No process may end before the others have opened its memory.
+  wait(what, nullptr, [&](uint32_t peer) {
+    return seat(peer).process == getpid() || seat(peer).barriers_reached > 0;
+  });
+}
+
+void Communicator::check_devices() const {
+  for (uint32_t first = 0; first < ranks; ++first) {
+    for (uint32_t second = first + 1; second < ranks; ++second) {
+      const int a = seat(first).physical_device;
+      const int b = seat(second).physical_device;
+      if (a == b) {
+        fail(kHcclBadParameter, "ranks ", first, " and ", second, " both use physical device ", a,
+             "; give each rank its own device before it makes a collective call");
+      }
+      const bool wired = std::has_single_bit(ranks) && (ranks == 8 || a / 4 == b / 4);
+      if (runtime.settings.family == ChipFamily::k910 && !wired) {
+        fail(kHcclBadParameter, "this chip joins 8 devices, or 2 or 4 among 0-3 or among 4-7");
+      }
+    }
+  }
+}
+
+void Communicator::destroy() {
+  if (state_ == State::kBusy) {
+    fail(kHcclAgain, "another thread is in a call on this communicator");
+  }
+  leave();
+}
+
+void Communicator::leave() {
+  if (!left_.exchange(true)) {
+    device.refund(charged_);
+    seat(rank).presence = Presence::kLeft;
+    group->announce();
+  }
+}
+
+Communicator::Use::Use(Communicator& communicator) : communicator_(communicator) {
+  if (const Device& current = communicator.runtime.current_device();
+      &current != &communicator.device) {
+    fail(kHcclBadParameter, "the communicator belongs to device ", communicator.device.index,
+         ", but this thread's device is ", current.index);
+  }
+  if (const auto failure = communicator.group->failure()) {
+    fail(failure->code(), "the communicator has failed: ", failure->what());
+  }
+  auto idle = State::kIdle;
+  if (!communicator.state_.compare_exchange_strong(idle, State::kBusy)) {
+    fail(kHcclUnavailable, "two threads are calling one communicator at once");
+  }
+}
+
+Span Communicator::buffer(const void* address, size_t size, const char* name) const {
+  if (size == 0) {
+    return {};
+  }
+  require_pointer(address, name, kHcclNullPointer);
+  Span span = runtime.memory.resolve_device(address, size, name);
+  if (span.device() != &device) {
+    fail(kHcclBadParameter, name, " is on device ", span.device()->index,
+         ", but the communicator belongs to device ", device.index);
+  }
+  return span;
+}
+
+void Communicator::connect(const Call& call, const Arrived& arrived) {
+  state_ = State::kConnecting;
+  wait([&] { return "the first " + call.describe(); }, nullptr, arrived);
+  state_ = State::kBusy;
+}
+
+void Communicator::connect_collective(const Call& call) {
+  const uint64_t number = ++seat(rank).collectives_called;
+  group->announce();
+  const uint32_t kind = 1U << static_cast<unsigned>(call.kind);
+  if ((connected_kinds_ & kind) == 0) {
+    // Any collective will do: if it is the wrong one, the queued work shows both.
+    connect(call, [&](uint32_t peer) { return seat(peer).collectives_called >= number; });
+    connected_kinds_ |= kind;
+  }
+}
+
+void Communicator::submit(Stream& stream, const Call& call,
+                          std::function<void(const Stream&)> work) {
+  const auto self = shared_from_this();
+  const auto run = [self, call, turn = submitted_, work = std::move(work)](const Stream& on) {
+    try {
+      self->await(call, on,
+                  [&](uint32_t peer) { return peer != self->rank || self->finished_ == turn; });
+      if (self->left_) {
+        fail(kHcclInternal, "its communicator was destroyed while that was queued");
+      }
+      work(on);
+    } catch (const Failure& failure) {
+      self->group->record_failure(
+          {hccl_code(failure.code()),
+           text("rank ", self->rank, " failed in ", call.describe(), ": ", failure.what())});
+      const Failure first = self->group->failure().value_or(failure);
+      // torch_npu reports only the code of a failed task. On hardware the reason is in CANN's log.
+      std::fprintf(stderr, "[simulator] HCCL, rank %u: %s\n", self->rank, first.what());
+      fail(first.code() == kHcclTimeout ? kRtWaitTimeout : kRtInternalError, first.what());
+    }
+    ++self->finished_;
+    self->group->announce();
+  };
+  const auto abandon = [self, call] {
+    self->group->record_failure(
+        {kHcclRemoteError, text("rank ", self->rank, " abandoned ", call.describe(),
+                                ": its stream was destroyed, or stopped by an earlier failure")});
+  };
+  stream.submit({run, abandon});
+  ++submitted_;
+}
+
+void Communicator::await(const Call& call, const Stream& stream, const Arrived& arrived) const {
+  wait([&] { return call.describe(); }, &stream, arrived);
+}
+
+void Communicator::barrier(const Call& call, const Stream& stream) {
+  const uint64_t number = ++seat(rank).barriers_reached;
+  group->announce();
+  try {
+    await(call, stream, [&](uint32_t peer) { return seat(peer).barriers_reached >= number; });
+  } catch (const Failure&) {
+    // Our buffers are about to be reused, so a peer that is still reading them must fail too.
+    --seat(rank).barriers_reached;
+    throw;
+  }
+}
+
+void Communicator::wait(const std::function<std::string()>& what, const Stream* stream,
+                        const Arrived& arrived) const {
+  const auto everyone = std::views::iota(0U, ranks);
+  const auto ready = [&] { return std::ranges::all_of(everyone, std::cref(arrived)); };
+  const Timeout timeout = stream == nullptr ? connect_timeout_ : exec_timeout_;
+  const auto start = Clock::now();
+  while (!group->await_briefly(ready)) {
+    const auto give_up = [&](int code, const auto&... reason) {
+      break_with({code, text(reason..., " while rank ", rank, " waited in ", what())});
+    };
+    if (const auto failure = group->failure(); failure && !ready()) {
+      throw Failure(*failure);
+    }
+    if (left_) {
+      give_up(kHcclInternal, "the communicator was destroyed");
+    }
+    if (stream != nullptr && stream->cancelled()) {
+      give_up(kHcclRemoteError, "the stream was destroyed, or stopped by another failure,");
+    }
+    std::string missing;
+    for (const uint32_t peer : everyone) {
+      // In this order, because a rank may arrive and then go.
+      const bool ended = group->process_ended(peer);
+      const bool left = seat(peer).presence == Presence::kLeft;
+      if (arrived(peer)) {
+        continue;
+      }
+      if (ended || left) {
+        give_up(kHcclRemoteError, "rank ", peer, " (process ", seat(peer).process.load(), ") ",
+                left ? "destroyed its communicator" : "ended");
+      }
+      missing += text(missing.empty() ? "rank " : ", rank ", peer);
+    }
+    if (timeout && !missing.empty() && Clock::now() - start > *timeout) {
+      give_up(
+          kHcclTimeout, missing, " did not arrive within ",
+          std::chrono::duration<double>(*timeout).count(), " s (",
+          stream == nullptr ? "HCCL_CONNECT_TIMEOUT" : "HCCL_EXEC_TIMEOUT, or the group's timeout",
+          ")");
+    }
+  }
+}
+
+void Communicator::break_with(const Failure& failure) const {
+  const Failure own(hccl_code(failure.code()), failure.what());
+  group->record_failure(own);
+  throw group->failure().value_or(own);
+}
+
+Handles<Communicator>& communicators() {
+  static auto* instance = new Handles<Communicator>("communicator", kHcclBadParameter);
+  return *instance;
+}
+
+HcclStatus hccl_entry(const char* function, const std::function<void(Runtime&)>& body) noexcept {
+  bool injected = false;
+  const int code = status_of(function, kHcclInternal, [&] {
+    Runtime& runtime = Runtime::get();
+    injected = true;
+    const faults::CallScope scope(function);
+    injected = false;
+    body(runtime);
+  });
+  return static_cast<HcclStatus>(injected ? code : hccl_code(code));
+}
+
+HcclStatus queueing_entry(const char* function, CommHandle communicator, StreamHandle stream,
+                          const std::function<void(Communicator&, Stream&)>& body) noexcept {
+  return hccl_entry(function, [&](Runtime& runtime) {
+    require_pointer(communicator, "comm", kHcclNullPointer);
+    require_pointer(stream, "stream", kHcclNullPointer);
+    const auto self = communicators().get(communicator);
+    const Communicator::Use use(*self);
+    body(*self, *runtime.own_stream(stream));
+  });
+}
+
+}  // namespace npu::sim::hccl

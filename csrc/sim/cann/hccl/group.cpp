@@ -1,0 +1,152 @@
+#include "sim/cann/hccl/group.h"
+
+#include <fcntl.h>
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <climits>
+#include <cstring>
+#include <filesystem>
+#include <random>
+#include <system_error>
+
+#include "sim/cann/file_lock.h"
+
+namespace npu::sim::hccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr uint64_t kMagic = 0x6e70'7573'696d'6863;
+// A peer that is running arrives sooner than a sleeping thread wakes. Yielding, rather than
+// spinning, gives the core to that peer when there are more ranks than cores.
+constexpr auto kYieldFor = 100us;
+constexpr timespec kSleepFor = {.tv_sec = 0, .tv_nsec = 50'000'000};
+
+// What a RootInfo holds.
+struct Address {
+  uint64_t magic;
+  uint64_t nonce;
+  int32_t process;
+  int32_t descriptor;
+
+  std::string name() const { return text("npu-sim-hccl-", std::hex, nonce); }
+};
+
+Address address_in(const RootInfo& info) {
+  Address address{};
+  std::memcpy(&address, info.bytes, sizeof address);
+  if (address.magic != kMagic) {
+    fail(kHcclBadParameter, "the root info did not come from HcclGetRootInfo");
+  }
+  return address;
+}
+
+[[noreturn]] void fail_in_system(const char* what) {
+  fail(kHcclInternal, what, ": ", std::generic_category().message(errno));
+}
+
+int create_board(RootInfo& info) {
+  std::random_device entropy;
+  Address address{kMagic, (uint64_t{entropy()} << 32) | entropy(), getpid(), -1};
+  address.descriptor = memfd_create(address.name().c_str(), MFD_CLOEXEC);
+  if (address.descriptor < 0) {
+    fail_in_system("memfd_create");
+  }
+  if (ftruncate(address.descriptor, sizeof(Board)) != 0) {
+    const File closed(address.descriptor);
+    fail_in_system("ftruncate");
+  }
+  std::memcpy(info.bytes, &address, sizeof address);
+  return address.descriptor;
+}
+
+}  // namespace
+
+File::File(const std::string& owner, int process, int descriptor, const std::string& name,
+           int flags) {
+  const std::string path = text("/proc/", process, "/fd/", descriptor);
+  std::error_code error;
+  if (std::filesystem::read_symlink(path, error).string().starts_with("/memfd:" + name)) {
+    descriptor_ = open(path.c_str(), flags | O_CLOEXEC);
+  }
+  if (descriptor_ < 0) {
+    fail(kHcclUnavailable, "cannot reach ", owner, " (process ", process,
+         "): it has ended or given up, or it runs on another host, in another container or as "
+         "another user. The simulator's HCCL joins the processes of one host");
+  }
+}
+
+File::~File() { close(descriptor_); }
+
+Group::Group()
+    : file_(create_board(root_info_)),
+      mapping_(sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file_.descriptor()) {}
+
+Group::Group(const RootInfo& info)
+    : root_info_(info),
+      file_("the root rank", address_in(info).process, address_in(info).descriptor, name(), O_RDWR),
+      mapping_(sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file_.descriptor()) {}
+
+std::string Group::name() const { return address_in(root_info_).name(); }
+
+void Group::mark_alive(uint32_t rank) const {
+  struct flock lock = lock_on(rank);
+  if (fcntl(file_.descriptor(), F_SETLK, &lock) != 0) {
+    fail_in_system("fcntl");
+  }
+}
+
+bool Group::process_ended(uint32_t rank) const {
+  const Seat& seat = board().seats[rank];
+  struct flock lock = lock_on(rank);
+  return seat.presence == Presence::kJoined && seat.process != getpid() &&
+         fcntl(file_.descriptor(), F_GETLK, &lock) == 0 && lock.l_type == F_UNLCK;
+}
+
+void Group::announce() const {
+  if (board().sleepers > 0) {
+    ++board().changes;
+    syscall(SYS_futex, &board().changes, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+bool Group::await_briefly(const std::function<bool()>& ready) const {
+  const auto start = std::chrono::steady_clock::now();
+  do {
+    if (ready()) {
+      return true;
+    }
+    sched_yield();
+  } while (std::chrono::steady_clock::now() - start < kYieldFor);
+  ++board().sleepers;
+  const uint32_t seen = board().changes;
+  if (!ready() && board().health != Board::Health::kFailed) {
+    syscall(SYS_futex, &board().changes, FUTEX_WAIT, seen, &kSleepFor, nullptr, 0);
+  }
+  --board().sleepers;
+  return ready();
+}
+
+void Group::record_failure(const Failure& failure) const {
+  auto sound = Board::Health::kSound;
+  if (board().health.compare_exchange_strong(sound, Board::Health::kFailing)) {
+    board().failure_code = failure.code();
+    std::strncpy(board().failure_text.data(), failure.what(), board().failure_text.size() - 1);
+    board().health = Board::Health::kFailed;
+    announce();
+  }
+}
+
+std::optional<Failure> Group::failure() const {
+  if (board().health != Board::Health::kFailed) {
+    return std::nullopt;
+  }
+  return Failure(board().failure_code, board().failure_text.data());
+}
+
+}  // namespace npu::sim::hccl
