@@ -9,10 +9,10 @@ VENDOR_LANE := PYTHONPATH="$(VENV)/torch-npu"
 # CI must not pass by skipping a lane.
 NO_VENDOR_LANE := echo "Skipping the vendor lane: torch-npu needs a CPU build of torch."; [ -z "$$CI" ]
 HAS_VENDOR_LANE := $(VENDOR_LANE) python -c \
-	'import sys, npu_strategy.runtime as r; sys.exit(bool(r.diagnose("sim").problems))'
+	'import sys, npu_strategy._sim as sim; sys.exit(bool(sim.choose().problems()))'
 vendor = if $(HAS_VENDOR_LANE); then $(VENDOR_LANE) $(1); else $(NO_VENDOR_LANE); fi
 
-CPP_FILES = $(shell find csrc -name '*.cpp' -o -name '*.h')
+CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-full release-check lint format native clean
 

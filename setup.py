@@ -22,7 +22,7 @@ class CMakeBuild(build_ext):
             shutil.copytree(ROOT / "csrc", package / "_csrc", dirs_exist_ok=True)
             shutil.copytree(
                 ROOT / "benchmarks",
-                package / "bench" / "benchmarks",
+                package / "cli" / "bench" / "benchmarks",
                 ignore=shutil.ignore_patterns("__pycache__"),
                 dirs_exist_ok=True,
             )

@@ -11,24 +11,26 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from npu_strategy._backend.parts import allocator_shim
 from npu_strategy._build.compiler import compile_flags
 from npu_strategy._build.part import SOURCE_ROOT
-from npu_strategy.fusion import _vm
-from npu_strategy.runtime import device_parts
+from npu_strategy._sim import libraries
+from npu_strategy.fusion import vm
 
 DATABASE = Path(__file__).parents[1] / "build/native/compile_commands.json"
+STRESS = Path(__file__).parents[1] / "tests/stress.cpp"
 
 
 def translation_units() -> dict[Path, list[str]]:
     units = {}
-    for part in (*device_parts.every_part(), _vm.part()):
+    simulated = (libraries.builtin_device(), libraries.process_group(), libraries.vendor_kernels())
+    for part in (*simulated, allocator_shim(), vm.part()):
         units |= {SOURCE_ROOT / source: compile_flags(part) for source in part.sources}
     for entry in json.loads(DATABASE.read_text()):
         words = shlex.split(entry["command"])
         first = next(index for index, word in enumerate(words) if word.startswith(("-D", "-I")))
         units[Path(entry["file"])] = words[first : words.index("-o")]
-    for source in (SOURCE_ROOT / "sim/stress").glob("*.cpp"):
-        units.setdefault(source, ["-std=c++20", "-Wall", "-Wextra", f"-I{SOURCE_ROOT}"])
+    units.setdefault(STRESS, ["-std=c++20", "-Wall", "-Wextra", f"-I{SOURCE_ROOT}"])
     return units
 
 

@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from benchmarks.harness import Figure, Unavailable, devices, race
-from npu_strategy import comm, runtime
-from npu_strategy.runtime import allocator
+from npu_strategy import _runtime, comm
 
 TENSORS = 200
 
@@ -18,7 +17,7 @@ def checked_and_awaited(
     for index, row in zip(indices, broadcast(), strict=True):
         assert {tensor.device for tensor in row} == {torch.device("npu", index)}
         assert torch.equal(torch.stack([tensor.cpu() for tensor in row]), values)
-    streams = [runtime.current_stream(index) for index in indices]
+    streams = [_runtime.current_stream(index) for index in indices]
 
     def call() -> None:
         kept = broadcast()
@@ -37,7 +36,7 @@ def times_for(kib: int, indices: list[int]) -> dict[str, float]:
         "ours": lambda: comm.broadcast_coalesced(tensors, indices),
         "plan": lambda: plan.broadcast(tensors),
     }
-    if allocator.has_torch_npu():
+    if _runtime.torch_npu():
         broadcasts["theirs"] = lambda: torch.nn.parallel.comm.broadcast_coalesced(tensors, indices)
 
     # One thread delivers the same bytes: the whole list, to each of the other devices.
@@ -60,7 +59,7 @@ def measure() -> Iterator[Figure]:
     yield Figure(
         "256 KiB each, with a plan", "memcpy", times[256]["plan"], times[256]["memcpy"], 0.7
     )
-    if not allocator.has_torch_npu():
+    if not _runtime.torch_npu():
         raise Unavailable("the comparison with torch_npu needs torch-npu")
     for kib, time in times.items():
         yield Figure(f"{kib} KiB each", "torch_npu", time["ours"], time["theirs"], 1.5)

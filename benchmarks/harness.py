@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from npu_strategy import runtime
+from npu_strategy import _runtime
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["npu_strategy.data"])
@@ -29,8 +29,8 @@ class Unavailable(Exception):
 
 
 def devices(count: int) -> list[int]:
-    runtime.require()
-    if runtime.device_count() < count:
+    _runtime.require()
+    if _runtime.device_count() < count:
         raise Unavailable(f"needs {count} devices")
     return list(range(count))
 

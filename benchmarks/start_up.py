@@ -14,8 +14,7 @@ _PROGRAM = """
 import os, sys, time
 sys.path[:] = sys.argv[1:]
 start = time.perf_counter()
-import npu_strategy._hook as hook
-hook.install()
+import npu_strategy
 installed = time.perf_counter()
 
 watcher, spent = sys.meta_path[0], 0.0
@@ -28,7 +27,7 @@ def timed(*arguments, find=watcher.find_spec):
 watcher.find_spec = timed
 import torch
 assert spent > 0
-assert [name for name in sys.modules if name.startswith("npu_strategy.")] == [hook.__name__]
+assert "npu_strategy._runtime" not in sys.modules
 print(installed - start, spent)
 """
 

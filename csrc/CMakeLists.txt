@@ -41,7 +41,7 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cann/*.cpp core/*.cpp)
 add_library(npucore SHARED ${core_sources})
 
 if(NPU_SANITIZE)
-  add_executable(npu_stress sim/stress/main.cpp)
+  add_executable(npu_stress ../tests/stress.cpp)
   target_link_libraries(npu_stress PRIVATE npucore npusim)
   set_target_properties(npu_stress PROPERTIES
     INSTALL_RPATH "${NPU_PACKAGE_DIR}/_lib;${NPU_PACKAGE_DIR}/_lib/sim")

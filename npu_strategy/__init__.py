@@ -1,16 +1,18 @@
 """Train on Huawei Ascend NPUs with PyTorch Lightning and Accelerate.
 
-The start-up hook imports this module in every Python process, so it imports nothing itself:
-each public name is loaded when it is first used.
+A .pth file imports this module in every Python process, so it imports only the hook. Each public
+name is loaded when it is first used.
 """
+
+from npu_strategy import _hook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from npu_strategy import comm, data, fusion, ipc, memory
+    from npu_strategy._runtime import configure, describe
     from npu_strategy.errors import ConfigError, NPUUnavailableError
     from npu_strategy.events import Event
     from npu_strategy.parallel import DataParallel
-    from npu_strategy.runtime import configure, describe
 
 __all__ = [
     "ConfigError",
@@ -31,8 +33,8 @@ _DEFINED_IN = {
     "DataParallel": "parallel",
     "Event": "events",
     "NPUUnavailableError": "errors",
-    "configure": "runtime",
-    "describe": "runtime",
+    "configure": "_runtime",
+    "describe": "_runtime",
 }
 
 
@@ -48,3 +50,6 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_hook.install()

@@ -1,119 +1,89 @@
-"""The import hook that a .pth file installs in every process of the environment.
+"""Says what we do when torch or a framework is imported. A .pth file brings it into every process.
 
-It imports nothing at start-up and does nothing until torch or a framework is imported. Only a
-configuration that the user named can make it fail.
+Each step imports what it needs, so a process that uses none of them loads nothing more of ours.
 """
 
-import os
 import sys
+
+from npu_strategy import _env, _triggers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.abc import Loader
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
-    from types import ModuleType
 
-CONFIG_VARIABLE = "NPU_STRATEGY_CONFIG"
-
-# Each step is a module of ours, a function in it, and that function's arguments.
-# These two tables apply only when a configuration is named.
-_BEFORE_IF_CONFIGURED = {"torch": ("runtime.startup", "prepare")}
-_AFTER_IF_CONFIGURED = {
-    "torch": ("runtime.startup", "attach"),
-    "torch_npu": ("runtime.startup", "attach"),
-    "torch.distributed.fsdp.sharded_grad_scaler": ("runtime.torch_patches", "aim_sharded_scaler"),
-}
-_AFTER: "dict[str, tuple[str, ...]]" = {
-    f"{namespace}.{connector}": ("lightning", "register", namespace)
-    for namespace, connector in (
-        ("pytorch_lightning", "trainer.connectors.accelerator_connector"),
-        ("lightning.pytorch", "trainer.connectors.accelerator_connector"),
-        ("lightning_fabric", "connector"),
-        ("lightning.fabric", "connector"),
-    )
-}
-_AFTER["npu_strategy.runtime.builtin"] = ("_stock_parallel", "install")
-# Steps for a process that has just been given its `torch.npu`.
-_AFTER_ATTACH = [("ipc._patches", "install")]
-
-_AFTER |= {
-    f"accelerate.{name}": ("accelerate._patches", "apply", f"accelerate.{name}")
-    for name in (
-        "accelerator",
-        "commands.config.config_args",
-        "commands.launch",
-        "state",
-        "utils.dataclasses",
-        "utils.launch",
-    )
-}
+LIGHTNING = ("lightning_fabric", "lightning.fabric", "pytorch_lightning", "lightning.pytorch")
 
 
 def install() -> None:
-    """Watch for imports, and catch up with the frameworks that are loaded already."""
-    if any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+    if _env.is_on(_env.DISABLE):
         return
-    sys.meta_path.insert(0, _Watcher())
-    for name in _AFTER:
-        if name in sys.modules:
-            _run(_AFTER[name])
+    sys.meta_path.insert(0, _triggers.Finder())
+    _triggers.on_attach.append(_patch_torch)
+    _triggers.stand_ins["torch_npu"] = _find_stand_in
+    _triggers.before_import("torch", _prepare)
+    _triggers.after_import("torch", _attach_unless_torch_npu_will)
+    _triggers.after_import("torch_npu", _attach)
+    _triggers.before_import("accelerate", _harmless(_patch_accelerate))
+    for name in LIGHTNING:
+        _triggers.after_import(name, _harmless(_patch_lightning, name))
 
 
-def attached() -> None:
-    """Let the layers above the runtime act, now that this is an NPU run."""
-    for step in _AFTER_ATTACH:
-        _run(step)
+def _prepare() -> None:
+    if _env.config_name():
+        from npu_strategy import _runtime
+
+        _runtime.prepare()
 
 
-def is_configured() -> bool:
-    return bool(os.environ.get(CONFIG_VARIABLE, "").strip())
+def _attach() -> None:
+    if _env.config_name():
+        from npu_strategy import _runtime
+
+        _runtime.attach()
 
 
-def _run(step: "tuple[str, ...]") -> object:
-    module, function, *arguments = step
-    loaded = __import__(f"npu_strategy.{module}", fromlist=[function])
-    return getattr(loaded, function)(*arguments)
+def _attach_unless_torch_npu_will() -> None:
+    # If torch_npu is the one that imports torch, it has yet to make `torch.npu`.
+    if "torch_npu" not in sys.modules:
+        _attach()
 
 
-class _Watcher:
-    def find_spec(
-        self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        if name not in _AFTER and name not in _AFTER_IF_CONFIGURED:
-            return None
-        # Another hook may delegate to sys.meta_path as we do, so ask only those behind us.
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-            if spec is not None:
-                if spec.loader is not None:
-                    spec.loader = _WatchedLoader(spec.loader)  # type: ignore[assignment]
-                return spec
-        if name == "torch_npu" and is_configured():
-            from npu_strategy.runtime.startup import torch_npu_stand_in
-
-            return torch_npu_stand_in()
+def _find_stand_in() -> "ModuleSpec | None":
+    if not _env.config_name():
         return None
+    from npu_strategy import _config, _runtime
+
+    return _runtime.choose(_config.current().runtime).stand_in()
 
 
-class _WatchedLoader:
-    """Runs our steps around a module's body. Merely looking for the module runs none."""
+def _patch_torch() -> None:
+    from npu_strategy._patches import torch
 
-    def __init__(self, loader: "Loader") -> None:
-        self._loader = loader
+    torch.install()
 
-    def __getattr__(self, name: str) -> object:
-        return getattr(object.__getattribute__(self, "_loader"), name)
 
-    def exec_module(self, module: "ModuleType") -> None:
-        name = module.__name__
-        module.__loader__ = self._loader
-        if module.__spec__ is not None:
-            module.__spec__.loader = self._loader
-        if name in _BEFORE_IF_CONFIGURED and is_configured():
-            _run(_BEFORE_IF_CONFIGURED[name])
-        self._loader.exec_module(module)
-        if name in _AFTER_IF_CONFIGURED and is_configured():
-            _run((*_AFTER_IF_CONFIGURED[name], name))
-        if name in _AFTER:
-            _run(_AFTER[name])
+def _patch_accelerate() -> None:
+    from npu_strategy._patches import accelerate
+
+    accelerate.TABLE.apply()
+
+
+def _patch_lightning(namespace: str) -> None:
+    from npu_strategy import lightning
+
+    lightning.register(namespace)
+
+
+def _harmless(step: "Callable[..., None]", *arguments: str) -> "Callable[[], None]":
+    """Keep a damaged installation of ours from failing the import in a job that names no config."""
+
+    def run() -> None:
+        try:
+            step(*arguments)
+        except Exception as error:
+            if _env.config_name():
+                raise
+            print(f"npu_strategy is damaged, so it is off: {error}. Reinstall it.", file=sys.stderr)
+
+    return run

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
-import functools
 import math
 import numbers
 import threading
@@ -14,24 +12,26 @@ from typing import Any
 
 import torch
 
-from npu_strategy import _C, runtime
+from npu_strategy import _C, _runtime
 
 __all__ = ["Event", "ExternalEvent", "interprocess_supported"]
 
 _HANDLE_BYTES = 64
 # How long a wait with a timeout may leave Ctrl-C unanswered, in seconds.
 _LONGEST_NATIVE_WAIT = 1.0
-_SHORTEST_NAP, _LONGEST_NAP = 20e-6, 1e-3
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 20e-6, 1e-3
 
 _creation_lock = threading.Lock()
 # CANN cannot open a handle in the process that exported it.
 _exported: weakref.WeakValueDictionary[bytes, _C.Event] = weakref.WeakValueDictionary()
 
+_runtime.at_exit(_runtime.Exit.EVENTS, _C.abandon_events)
+
 
 def interprocess_supported() -> bool:
     """Whether this chip and this CANN have interprocess events."""
-    runtime.start()
-    return _C.Event.interprocess_supported(_npu().current_device())
+    _runtime.start()
+    return _C.Event.interprocess_supported(_runtime.npu().current_device())
 
 
 class Event:
@@ -141,7 +141,7 @@ class Event:
         if not self.interprocess:
             raise RuntimeError("Only an Event(interprocess=True) can be shared or pickled.")
         if self._ipc_handle is None:
-            event = self._created_on(_npu().current_device())
+            event = self._created_on(_runtime.npu().current_device())
             self._ipc_handle = event.exported()
             _exported[self._ipc_handle] = event
         return self._ipc_handle
@@ -155,8 +155,8 @@ class Event:
             raise RuntimeError(f"An event's handle has {_HANDLE_BYTES} bytes, not {len(handle)}.")
         if isinstance(device, str | torch.device) and torch.device(device).type != "npu":
             raise RuntimeError(f"An event can be opened only on an NPU, not on {device}.")
-        event, index = Event(interprocess=True), runtime.npu_index(device)
-        runtime.current_stream(index)
+        event, index = Event(interprocess=True), _runtime.npu_index(device)
+        _runtime.open_device(index)
         try:
             event._event = _exported.get(handle) or _C.Event.open(index, handle)
         except _C.CannError as error:
@@ -165,7 +165,6 @@ class Event:
                 "the event until it has been opened."
             ) from None
         event._ipc_handle = handle
-        _abandon_events_at_exit()
         return event
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -186,7 +185,6 @@ class Event:
             kind = next((kind for kind, chosen in kinds.items() if chosen), _C.EventKind.plain)
             with _creation_lock:
                 self._event = self._event or _C.Event(device, kind)
-                _abandon_events_at_exit()
         return self._event
 
     def _timed(self) -> _C.Event:
@@ -206,7 +204,7 @@ class Event:
         if deadline == math.inf and not self.blocking:
             event.synchronize()
             return
-        nap = _SHORTEST_NAP
+        pause = _SHORTEST_SLEEP
         while True:
             left = max(deadline - time.monotonic(), 0)
             # Even a finished event is waited for once, since that is what reports a failed stream.
@@ -214,8 +212,8 @@ class Event:
                 if event.synchronize_for(max(math.ceil(min(left, _LONGEST_NATIVE_WAIT) * 1e3), 1)):
                     return
             else:
-                time.sleep(min(nap, left))
-                nap = min(nap * 2, _LONGEST_NAP)
+                time.sleep(min(pause, left))
+                pause = min(pause * 2, _LONGEST_SLEEP)
             if left == 0:
                 raise TimeoutError(f"The event on {self.device} did not complete in time.")
 
@@ -230,17 +228,13 @@ class ExternalEvent(Event):
         super().__init__(external=True)
 
 
-def _npu() -> Any:
-    return torch.get_device_module("npu")
-
-
 def _checked_stream(stream: Any) -> Any:
-    runtime.start()
-    return _npu().current_stream() if stream is None else runtime.checked_stream(stream)
+    _runtime.start()
+    return _runtime.npu().current_stream() if stream is None else _runtime.checked_stream(stream)
 
 
 def _submitted(stream: Any) -> tuple[int, int]:
-    return stream.device_index, runtime.raw_stream(stream)
+    return stream.device_index, _runtime.raw_stream(stream)
 
 
 def _deadline(timeout: float | None) -> float:
@@ -259,9 +253,3 @@ def _require_interprocess() -> None:
             "This chip or this CANN has no interprocess events; they need an A2 or newer, and a "
             "recent CANN. Synchronize the stream before you signal the other process instead."
         )
-
-
-@functools.cache
-def _abandon_events_at_exit() -> None:
-    # Registered after torch_npu's own handler, so it runs before CANN is finalised.
-    atexit.register(_C.abandon_events)

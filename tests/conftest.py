@@ -16,7 +16,7 @@ from tests.support.lanes import LANE  # noqa: E402
 
 
 def pytest_report_header():
-    return f"lane: {LANE.value}"
+    return f"lane: {LANE.title}"
 
 
 @pytest.fixture(autouse=True)

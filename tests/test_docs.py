@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from npu_strategy import cli
-from npu_strategy.config.loading import load
+from npu_strategy._config.loading import load
 from tests.support.process import ROOT, run
 
 pytestmark = pytest.mark.no_device
@@ -73,5 +73,8 @@ def test_the_readme_lists_every_page():
 
 
 def test_some_test_runs_each_example():
+    """A test names the example as a file within a string, or imports it."""
     tests = "".join(file.read_text() for file in (ROOT / "tests").rglob("*.py"))
-    assert [file.name for file in (ROOT / "examples").glob("*.py") if file.stem not in tests] == []
+    stems = [file.stem for file in (ROOT / "examples").glob("*.py")]
+    named = r"[\"/]{0}\.py\"|from examples import {0}\b"
+    assert [stem for stem in stems if not re.search(named.format(stem), tests)] == []

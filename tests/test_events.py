@@ -248,7 +248,7 @@ def test_interprocess_events_are_refused_where_cann_has_none(function):
 def test_the_first_generation_has_no_interprocess_events():
     code = """
         from npu_strategy import _C
-        from npu_strategy.runtime.libraries import SIMULATOR
+        from npu_strategy._sim.libraries import SIMULATOR
         _C.load(*[str(SIMULATOR)] * 3)
         print(_C.Event.interprocess_supported(0))
     """

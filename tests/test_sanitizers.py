@@ -1,4 +1,4 @@
-"""Builds csrc/sim/stress with the core and the simulator under each sanitizer, and runs it."""
+"""Builds stress.cpp with the core and the simulator under each sanitizer, and runs it."""
 
 import platform
 

@@ -1,5 +1,6 @@
 """The per-user cache of built parts: one builder at a time, and only whole files appear."""
 
+import ctypes
 import fcntl
 import os
 import shutil
@@ -35,6 +36,10 @@ def build(part: Part) -> Path:
             f"Set {_CACHE_VARIABLE} to a directory that you can write to."
         ) from None
     return library
+
+
+def load(part: Part) -> ctypes.CDLL:
+    return ctypes.CDLL(str(build(part)))
 
 
 def _library_path(part: Part) -> Path:

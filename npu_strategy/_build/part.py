@@ -10,6 +10,8 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parent.parent
 # A wheel carries the sources inside the package; a checkout has them beside it.
 SOURCE_ROOT = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.parent / "csrc"
+# What was built when the package was installed.
+LIBRARIES = _PACKAGE / "_lib"
 
 _PROJECT_INCLUDE = re.compile(rb'^#include "([^"]+)"', re.MULTILINE)
 

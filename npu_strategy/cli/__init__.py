@@ -20,6 +20,7 @@ _COMMANDS = (doctor, check, run, launch, build, selftest, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.version:

@@ -27,14 +27,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _parts(fusion: bool) -> "list[Part]":
-    from npu_strategy import runtime
-    from npu_strategy.runtime import device_parts
+    from npu_strategy import _runtime, _sim
 
-    parts = runtime.parts()
-    if runtime.diagnose("sim").lane is runtime.Lane.BUILT_IN:
-        parts.append(device_parts.process_group())
+    backend = _sim.choose()
+    _runtime.check(backend)
+    parts = backend.parts(distributed=True)
     if fusion:
-        from npu_strategy.fusion import _vm
+        from npu_strategy.fusion import vm
 
-        parts.append(_vm.part())
+        parts.append(vm.part())
     return parts

@@ -10,7 +10,7 @@ from npu_strategy.cli.output import print_json, print_table
 from npu_strategy.errors import UserError
 
 if TYPE_CHECKING:
-    from npu_strategy.config.plan import Plan
+    from npu_strategy._config import Plan
 
 _IN_BYTES = ("allocator.limit", "sim.memory")
 _UNITS = {"hccl.buffer_size": "MiB"} | dict.fromkeys(
@@ -32,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from npu_strategy.config.activation import examine
-    from npu_strategy.config.editors import json_schema
+    from npu_strategy._config import examine, json_schema
 
     if arguments.schema:
         print_json(json_schema())
@@ -100,7 +99,7 @@ def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _format(key: str, value: Any) -> str:
-    from npu_strategy.config.values import format_size
+    from npu_strategy._config import format_size
 
     if key in _IN_BYTES:
         return format_size(value) if isinstance(value, int) else f"{value * 100:g}%"

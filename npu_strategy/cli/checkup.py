@@ -6,16 +6,14 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import Any
 
-from npu_strategy import config, runtime
+from npu_strategy import _config, _env, _runtime, _sim
+from npu_strategy._backend import Installation, Problem
 from npu_strategy._build import build
 from npu_strategy.cli import options, probe
-from npu_strategy.config.activation import preview
-from npu_strategy.config.devices import count_installed
-from npu_strategy.config.plan import Plan
 from npu_strategy.errors import BuildError, ConfigError
-from npu_strategy.runtime import Problem
 
 _FRAMEWORKS = ("npu-strategy", "torch", "torch-npu", "pytorch-lightning", "lightning", "accelerate")
+_TRY_AGAIN = "Correct this, and run `npu-strategy doctor` again."
 
 
 def gather(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -24,38 +22,44 @@ def gather(arguments: argparse.Namespace) -> dict[str, Any]:
     plan = _activate(source, arguments, problems)
     chosen = plan.config.runtime if plan else None
     # A broken config hides which runtime was meant, so only what both need is judged.
-    findings = runtime.diagnose(chosen or "sim")
-    problems += findings.problems
+    backend = _runtime.choose(chosen or "sim")
+    problems += backend.problems()
+    if _env.is_on(_env.DISABLE):
+        problems.append(Problem(f"{_env.DISABLE} has turned npu_strategy off.", "Unset it."))
     if chosen == "sim" and not problems:
         problems += _build_simulator()
 
     outcome = probe.Outcome()
-    if findings.installation.torch:
+    if Installation.find().torch:
         outcome = probe.examine(start_devices=not problems, timeout=arguments.timeout)
         problems += _probe_problems(outcome, chosen)
+        problems += [Problem(cause, _TRY_AGAIN) for cause in outcome.incompatible]
 
     physical = dict(enumerate(plan.physical or ())) if plan else {}
-    cann = findings.cann and {
-        "version": findings.cann.version,
-        "path": str(findings.cann.acl.parent),
-    }
+    toolkit = _runtime.find_cann() if chosen == "ascend" else None
+    cann = toolkit and {"version": toolkit.version, "path": str(toolkit.acl.parent)}
     notes = list(plan.notes) if plan else []
     if problems and chosen == "ascend":
         notes.append("with no NPU at hand, use the simulator: npu-strategy doctor --config sim")
     return {
-        "versions": {"python": platform.python_version()} | {n: _version(n) for n in _FRAMEWORKS},
+        "versions": {"python": platform.python_version()} | versions(),
         "config": None if source == options.NO_CONFIG else source,
         "runtime": chosen,
-        "lane": findings.lane.value if plan else None,
+        "lane": backend.title if plan else None,
         "cann": cann,
-        "driver_devices": count_installed(),
+        "driver_devices": _config.count_installed(),
         "devices": [
             device | {"physical": physical.get(i)} for i, device in enumerate(outcome.devices)
         ],
         "capabilities": outcome.capabilities,
+        "patches": outcome.patches,
         "problems": [asdict(problem) for problem in problems],
         "notes": notes,
     }
+
+
+def versions() -> dict[str, str | None]:
+    return {name: _version(name) for name in _FRAMEWORKS}
 
 
 def _version(distribution: str) -> str | None:
@@ -65,11 +69,13 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _activate(source: str, arguments: argparse.Namespace, problems: list[Problem]) -> Plan | None:
+def _activate(
+    source: str, arguments: argparse.Namespace, problems: list[Problem]
+) -> _config.Plan | None:
     try:
         overrides = options.overrides(arguments)
-        plan = preview(source, overrides)
-        config.activate(source, overrides)
+        plan = _config.preview(source, overrides)
+        _config.activate(source, overrides)
     except ConfigError as error:
         problems.append(Problem(str(error), "Correct this; `npu-strategy check` tests it quickly."))
         return None
@@ -78,7 +84,7 @@ def _activate(source: str, arguments: argparse.Namespace, problems: list[Problem
 
 def _build_simulator() -> list[Problem]:
     try:
-        for part in runtime.parts():
+        for part in _sim.choose().parts():
             build(part)
     except BuildError as error:
         return [Problem(str(error), "Correct this, then run `npu-strategy build`.")]
@@ -87,7 +93,7 @@ def _build_simulator() -> list[Problem]:
 
 def _probe_problems(outcome: probe.Outcome, chosen: str | None) -> list[Problem]:
     if outcome.refusal:
-        return [Problem(outcome.refusal, "Correct this, and run `npu-strategy doctor` again.")]
+        return [Problem(outcome.refusal, _TRY_AGAIN)]
     if not outcome.failure:
         return []
     if not outcome.torch_imports:

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from npu_strategy._env import MASK
 from npu_strategy.cli import options
 from npu_strategy.cli.run import replace_process
 from npu_strategy.errors import NPUUnavailableError, UserError
@@ -29,9 +30,9 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
 
 def accelerate_settings() -> dict[str, Any]:
     """A stock Accelerate file for the active config. By default it uses every device."""
-    from npu_strategy import runtime
+    from npu_strategy import _config
 
-    settings = runtime.config().accelerate.settings()
+    settings = _config.current().accelerate.settings()
     machines = settings.get("num_machines", 1)
     if "num_processes" not in settings:
         alone = settings.get("distributed_type") == "NO"
@@ -51,17 +52,16 @@ def accelerate_settings() -> dict[str, Any]:
 
 
 def _device_count() -> int:
-    """Without importing torch, which the launcher is about to do again."""
-    from npu_strategy import runtime
-    from npu_strategy.config.devices import MASK, count_installed, parse_mask
+    """Count the devices without importing torch, which the launcher is about to import."""
+    from npu_strategy import _config, _runtime
 
-    config = runtime.config()
-    installed = config.sim.devices if config.runtime == "sim" else count_installed()
+    config = _config.current()
+    installed = config.sim.devices if config.runtime == "sim" else _config.count_installed()
     if MASK in os.environ:
-        installed = len(parse_mask(os.environ[MASK], installed))
+        installed = len(_config.parse_mask(os.environ[MASK], installed))
     if not installed:
-        problems = runtime.diagnose(config.runtime)
-        raise NPUUnavailableError(problems.explain() if problems.problems else "no NPU is visible")
+        _runtime.check(_runtime.choose(config.runtime))
+        raise NPUUnavailableError("no NPU is visible")
     return installed
 
 

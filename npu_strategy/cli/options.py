@@ -1,13 +1,13 @@
 """The options that several commands share."""
 
 import argparse
-import os
 from typing import TYPE_CHECKING
 
+from npu_strategy import _env
 from npu_strategy.errors import ConfigError, UserError
 
 if TYPE_CHECKING:
-    from npu_strategy.config.plan import Override
+    from npu_strategy._config import Override
 
 NO_CONFIG = "{}"
 
@@ -57,15 +57,14 @@ def source(arguments: argparse.Namespace) -> str:
     """The configuration that was named, or else an empty one."""
     named: str | None = arguments.config
     if named is None:
-        return os.environ.get("NPU_STRATEGY_CONFIG", "").strip() or NO_CONFIG
+        return _env.config_name() or NO_CONFIG
     if not named.strip():
         raise ConfigError("the name of the config is empty; is a shell variable unset?")
     return named
 
 
 def overrides(arguments: argparse.Namespace) -> "list[Override]":
-    from npu_strategy.config import document
-    from npu_strategy.config.plan import Override
+    from npu_strategy._config import Override, parse_value
 
     found = []
     for assignment in arguments.set:
@@ -73,7 +72,7 @@ def overrides(arguments: argparse.Namespace) -> "list[Override]":
         if not equals or not key.strip():
             raise ConfigError(f"--set {assignment}: expected KEY=VALUE, as in allocator.limit=80%")
         origin = f"--set {key}"
-        value = document.parse_value(text, origin)
+        value = parse_value(text, origin)
         found.append(Override(tuple(key.strip().split(".")), value, origin))
     if arguments.devices is not None:
         if not arguments.devices.strip():
@@ -83,6 +82,7 @@ def overrides(arguments: argparse.Namespace) -> "list[Override]":
 
 
 def activate(arguments: argparse.Namespace) -> None:
-    from npu_strategy import config
+    from npu_strategy import _config, _runtime
 
-    config.activate(source(arguments), overrides(arguments))
+    _runtime.check_enabled()  # Otherwise the job would ignore its config.
+    _config.activate(source(arguments), overrides(arguments))

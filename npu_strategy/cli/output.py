@@ -1,7 +1,6 @@
 """Tables for people and JSON for scripts."""
 
 import json
-import shutil
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +12,7 @@ def print_json(data: object) -> None:
 def print_table(title: str, rows: Iterable[Sequence[str]], style: str = "cyan") -> None:
     """Cells are literal text, and in a pipe never wrap. ``style`` is that of the first column."""
     from rich.console import Console
+    from rich.padding import Padding
     from rich.table import Table
     from rich.text import Text
 
@@ -24,10 +24,7 @@ def print_table(title: str, rows: Iterable[Sequence[str]], style: str = "cyan") 
     table.columns[0].style = style
     for column in table.columns:
         column.overflow = "fold"
-    width = shutil.get_terminal_size().columns - 2 if sys.stdout.isatty() else 100_000
-    console = Console(width=width)
+    console = Console(width=None if sys.stdout.isatty() else 100_000)
     with console.capture() as captured:
-        console.print(Text(title, style="bold"), table)
-    text = "\n  ".join(line.rstrip() for line in captured.get().splitlines())
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), end="\n\n")
+        console.print(Text(title, style="bold"), Padding(table, (0, 0, 1, 2), expand=False))
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")

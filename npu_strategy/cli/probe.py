@@ -3,6 +3,7 @@
 The child appends a line of JSON to a file after each step, so what it learnt survives it.
 """
 
+import importlib
 import json
 import os
 import signal
@@ -15,6 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from npu_strategy import _env, _hook, _runtime
 from npu_strategy.errors import UserError
 
 
@@ -23,17 +25,20 @@ class Outcome:
     torch_imports: bool = False
     devices: list[dict[str, Any]] = field(default_factory=list)
     capabilities: dict[str, bool] | None = None
+    patches: list[dict[str, str]] = field(default_factory=list)
     #: What went wrong, as the end of a sentence.
     failure: str | None = None
     #: One of our own messages, which names its fix.
     refusal: str | None = None
+    #: One such message for each library that our patches do not fit.
+    incompatible: list[str] = field(default_factory=list)
 
 
 def examine(*, start_devices: bool, timeout: float) -> Outcome:
     """Imports torch, and then starts the devices under the active configuration if asked."""
     environ = dict(os.environ)
     if not start_devices:
-        environ.update(NPU_STRATEGY_CONFIG="", TORCH_DEVICE_BACKEND_AUTOLOAD="0")
+        environ.update({_env.CONFIG: "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"})
     with tempfile.TemporaryDirectory() as directory:
         report, log = Path(directory, "report"), Path(directory, "log")
         report.touch()
@@ -74,15 +79,13 @@ def _describe_end(status: int | None, timeout: float) -> str:
 
 
 def _steps(start_devices: bool) -> Iterator[dict[str, Any]]:
-    import torch
+    import torch  # noqa: F401
 
     yield {"torch_imports": True}
     if not start_devices:
         return
-    from npu_strategy import runtime
-
-    runtime.start()
-    npu = torch.get_device_module("npu")
+    _runtime.start()
+    npu = _runtime.npu()
     devices = []
     for index in range(npu.device_count()):
         npu.set_device(index)  # torch_npu starts with no context, and asks without making one.
@@ -90,7 +93,29 @@ def _steps(start_devices: bool) -> Iterator[dict[str, Any]]:
         chip = npu.get_device_name(index)
         devices.append({"name": f"npu:{index}", "chip": chip, "memory": total, "free": free})
         yield {"devices": devices}
-    yield {"capabilities": asdict(runtime.capabilities())}
+    yield {"capabilities": asdict(_runtime.capabilities())}
+
+
+def _try_patches() -> dict[str, Any]:
+    """Apply all that a job could come to need, and report on each patch."""
+    from npu_strategy import _patches, lightning
+
+    incompatible = set()
+    for library in ("accelerate", *_hook.LIGHTNING):
+        try:
+            importlib.import_module(library)
+        except Exception:  # A library that is absent, or broken by itself, is not ours to judge.
+            continue
+        try:
+            if library == "accelerate":
+                from npu_strategy._patches import accelerate
+
+                accelerate.check()
+            else:
+                lightning.enable(library)
+        except UserError as error:
+            incompatible.add(str(error))
+    return {"patches": _patches.report(), "incompatible": sorted(incompatible)}
 
 
 def _blame(error: BaseException) -> dict[str, str]:
@@ -112,6 +137,8 @@ def _report(path: Path, start_devices: bool) -> None:
                 print(json.dumps(fact), file=report)
         except Exception as error:
             print(json.dumps(_blame(error)), file=report)
+        if "torch" in sys.modules and not _env.is_on(_env.DISABLE):
+            print(json.dumps(_try_patches()), file=report)
 
 
 if __name__ == "__main__":

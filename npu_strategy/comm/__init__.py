@@ -4,11 +4,12 @@ Each call is ordered with the current stream of every device that it touches. No
 differentiable.
 """
 
-from npu_strategy.comm._broadcast import broadcast, broadcast_coalesced
-from npu_strategy.comm._pieces import gather, scatter
-from npu_strategy.comm._plan import Plan
-from npu_strategy.comm._reduce import reduce_add, reduce_add_coalesced
-from npu_strategy.comm._transport import transport
+from npu_strategy import _moved
+from npu_strategy.comm.broadcasting import broadcast, broadcast_coalesced
+from npu_strategy.comm.pieces import gather, scatter
+from npu_strategy.comm.plan import Plan
+from npu_strategy.comm.reduction import reduce_add, reduce_add_coalesced
+from npu_strategy.comm.transports import transport, uses_hccl
 
 __all__ = [
     "Plan",
@@ -20,3 +21,5 @@ __all__ = [
     "scatter",
     "transport",
 ]
+
+_moved.keep_names(__name__, _layout="layout", _plan="plan")

@@ -3,10 +3,11 @@
 from torch import bfloat16, float16, float32, int32, int64
 from torch import bool as bool_
 
-from npu_strategy.fusion._autograd import differentiable
-from npu_strategy.fusion._builder import Builder
-from npu_strategy.fusion._graph import Scalar, Value
-from npu_strategy.fusion._kernel import Kernel, kernel
+from npu_strategy import _moved
+from npu_strategy.fusion.autograd import differentiable
+from npu_strategy.fusion.builder import Builder
+from npu_strategy.fusion.graph import Scalar, Value
+from npu_strategy.fusion.kernels import Kernel, kernel
 
 __all__ = [
     "Builder",
@@ -22,3 +23,7 @@ __all__ = [
     "int64",
     "kernel",
 ]
+
+_moved.keep_names(
+    __name__, _autograd="autograd", _builder="builder", _graph="graph", _kernel="kernels"
+)

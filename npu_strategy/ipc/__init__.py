@@ -4,29 +4,12 @@ Queues, pipes and process arguments of ``torch.multiprocessing`` need nothing fr
 functions are for choosing the receiving device, taking a message back, or allocating up front.
 """
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from npu_strategy.ipc._tensors import (
-        Handle,
-        HandleError,
-        collect,
-        empty,
-        is_valid,
-        revoke_unread,
-        share,
-    )
+from npu_strategy import _moved
+from npu_strategy.ipc.handles import Handle, HandleError, empty, is_valid, open_copy, share, view_of
+from npu_strategy.ipc.lifetimes import collect, revoke_unread
+from npu_strategy.ipc.storages import UnmovableError, allocate, known_memory, padded
 
+# The other names above are for the loaders and the patches.
 __all__ = ["Handle", "HandleError", "collect", "empty", "is_valid", "revoke_unread", "share"]
 
-
-# Every NPU run imports this package for its patches, while torch itself may be half imported.
-def __getattr__(name: str) -> object:
-    if name in __all__:
-        from npu_strategy.ipc import _tensors
-
-        return getattr(_tensors, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+_moved.keep_names(__name__, _tensors="handles")

@@ -1,6 +1,7 @@
 """Device memory: one interface under every kind of allocator."""
 
-from npu_strategy.memory._allocator import (
+from npu_strategy import _moved
+from npu_strategy.memory.allocators import (
     empty_cache,
     erase_stream,
     record_stream,
@@ -9,8 +10,8 @@ from npu_strategy.memory._allocator import (
     stats,
     use_allocator,
 )
-from npu_strategy.memory._pool import Pool, use_pool
-from npu_strategy.memory._trace import snapshot, trace
+from npu_strategy.memory.pool import Pool, use_pool
+from npu_strategy.memory.tracing import snapshot, trace
 
 __all__ = [
     "Pool",
@@ -25,3 +26,5 @@ __all__ = [
     "use_allocator",
     "use_pool",
 ]
+
+_moved.keep_names(__name__, _pool="pool")

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_strategy import comm, runtime
+from npu_strategy import _runtime as runtime
+from npu_strategy import comm
 from npu_strategy.parallel._tree import leaves, map_tensors
 
 Gradients = Sequence[Tensor | None]

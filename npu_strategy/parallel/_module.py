@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
-from npu_strategy import runtime
+from npu_strategy import _runtime as runtime
 from npu_strategy.parallel._engine import Engine, LossReduction, SplitBatch, forward_call
 
 M = TypeVar("M", bound=nn.Module)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from npu_strategy import comm
-from npu_strategy.comm._transport import uses_hccl
+from npu_strategy.comm import uses_hccl
 from npu_strategy.parallel._crossing import ONE_AT_A_TIME, Gradients, cross, move
 
 

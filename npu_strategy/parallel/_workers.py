@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from npu_strategy import runtime
+from npu_strategy import _runtime as runtime
 
 # How long Ctrl-C and teardown wait for a replica that is stuck outside any module or metric.
 _PATIENCE = 5.0

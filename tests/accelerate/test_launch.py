@@ -61,17 +61,12 @@ def test_the_launcher_sorts_ids_and_starts_no_device(text, flags, expected):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        ("num_processes: 5", "5 processes on this machine need an NPU each"),
-        ("num_processes: 3, gpu_ids: '0,1'", "it has only [0, 1]"),
         ("num_processes: 2, gpu_ids: '1,7'", "names NPU 7"),
-        ("num_processes: 2, gpu_ids: '1,1'", "names a device twice"),
-        ("num_processes: 2, gpu_ids: '0-1,2'", "is not `all` or a list"),
+        ("num_processes: 2, gpu_ids: '1,1'", "listed more than once"),
+        ("num_processes: 2, gpu_ids: '0-1,2'", "write ids and commas only"),
         ("num_processes: 5, num_machines: 2", "cannot be shared evenly"),
         ("num_processes: 4, num_machines: 2, main_process_port: 0", "a port of its own"),
         ("num_processes: 4, num_machines: 2, machine_rank: 2", "counts from 0"),
-        ("num_processes: 5, use_cpu: true", "need an NPU each"),
-        ("num_processes: 5, distributed_type: DEEPSPEED", "need an NPU each"),
-        ("num_processes: 2, gpu_ids: 3, distributed_type: 'NO'", "it has only [3]"),
     ],
 )
 def test_a_launch_that_the_devices_cannot_serve_is_refused(text, reason):
@@ -81,13 +76,29 @@ def test_a_launch_that_the_devices_cannot_serve_is_refused(text, reason):
 
 def warnings_of(text):
     with warnings.catch_warnings(record=True) as caught:
-        plan(f"num_processes: 2, main_process_port: 0, {text}")
+        plan(f"main_process_port: 0, {text}")
     return [str(warning.message) for warning in caught if "npu_strategy" in warning.filename]
+
+
+@pytest.mark.parametrize(
+    ("text", "devices"),
+    [
+        ("num_processes: 5", 4),
+        ("num_processes: 3, gpu_ids: '0,1'", 2),
+        ("num_processes: 5, distributed_type: DEEPSPEED, deepspeed_config: {zero_stage: 2}", 4),
+        ("num_processes: 2, gpu_ids: 3, distributed_type: 'NO'", 1),
+    ],
+)
+def test_too_many_processes_are_warned_of_since_they_may_need_no_hccl(text, devices):
+    [[warning]] = launch(warnings_of, text, hosts=0)
+    assert f"need an NPU each to train, and it has only {devices}." in warning
 
 
 def test_settings_are_not_dropped_in_silence():
     nested = "fsdp_config: {fsdp_ofload_params: true, fsdp_ignored_modules: head, version: 2}"
-    [(affinity, typo)] = launch(warnings_of, f"enable_cpu_affinity: true, {nested}", hosts=0)
+    [(affinity, typo)] = launch(
+        warnings_of, f"num_processes: 2, enable_cpu_affinity: true, {nested}", hosts=0
+    )
     assert "CPU_AFFINITY_CONF" in affinity
     assert "ignores fsdp_ofload_params in fsdp_config. Did you mean fsdp_offload_params?" in typo
 

@@ -116,6 +116,7 @@ def hccl_variables(minutes):
 
 def test_the_groups_timeout_sets_the_hccl_variables_that_are_unset():
     assert launch(hccl_variables, 180, size=1) == [["7200", "10800", "auto"]]
+    assert launch(hccl_variables, 3_000_000, size=1) == [["7200", "17340", "auto"]]
     chosen = {"HCCL_EXEC_TIMEOUT": 5, "HCCL_HOST_SOCKET_PORT_RANGE": "61000-61050"}
     assert launch(hccl_variables, 1, size=1, **chosen) == [["120", "5", "61000-61050"]]
 

@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
+from npu_strategy._backend.installation import Installation
 from npu_strategy._build.part import SOURCE_ROOT
-from npu_strategy.runtime.installation import Installation
 from tests.support.lanes import needs_torch_npu
 
 pytestmark = needs_torch_npu

@@ -3,17 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from npu_strategy import runtime
+from npu_strategy import _sim
 from npu_strategy._build import Part, build, is_built
-from npu_strategy.fusion import _vm
-from npu_strategy.runtime import device_parts
-from tests.support.lanes import LANE
+from npu_strategy.fusion import vm
 
 
 def test_everything_that_the_lane_compiles_on_first_use_is_built(cli):
-    parts = [*runtime.parts(), _vm.part()]
-    if LANE is runtime.Lane.BUILT_IN:
-        parts.append(device_parts.process_group())
+    parts = [*_sim.choose().parts(distributed=True), vm.part()]
     status, out, _ = cli("build", "--fusion")
     assert status == 0
     assert all(map(is_built, parts))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from npu_strategy.config import load
-from npu_strategy.runtime.libraries import SIMULATOR_DIRECTORY
+from npu_strategy._config import load
+from npu_strategy._sim.libraries import SIMULATOR_DIRECTORY
 from tests.cli.support import COMMAND, npu_strategy
 from tests.config.support import CONFIGS, EXAMPLES
 

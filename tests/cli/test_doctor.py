@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_strategy.runtime import cann
+from npu_strategy._runtime import cann
 from tests.support.lanes import LANE
 from tests.support.process import run
 
@@ -31,13 +31,18 @@ def test_devices_memory_capabilities_and_lane():
     result = doctor("--json", "--config", "sim", "--devices", "3,1", "--set", "sim.chip=910A")
     report = json.loads(result.stdout)
     assert (result.returncode, report["problems"]) == (0, [])
-    assert report["lane"] == LANE.value
+    assert report["lane"] == LANE.title
     assert [(d["name"], d["physical"], d["chip"], d["memory"]) for d in report["devices"]] == [
         ("npu:0", 1, "Ascend910A", 8 << 30),
         ("npu:1", 3, "Ascend910A", 8 << 30),
     ]
     assert report["capabilities"]["hccl"]
     assert not report["capabilities"]["bfloat16"]
+    states = {patch["target"]: patch["state"] for patch in report["patches"]}
+    assert states["multiprocessing.queues.Queue.put"] == "applied"
+    assert states["accelerate.state.PartialState.__init__"] == "applied"
+    assert states["lightning.fabric.connector._Connector._choose_strategy"] == "applied"
+    assert set(states.values()) <= {"applied", "applied when needed"}
 
 
 def test_a_device_that_does_not_start(cli):
@@ -105,3 +110,25 @@ def test_a_broken_config_is_one_more_problem(cli, torch_that):
     assert (status, report["lane"]) == (1, None)
     [problem] = report["problems"]
     assert problem["cause"] == "job.yaml:1: devices: device 1 is listed more than once"
+
+
+@pytest.mark.no_device
+def test_a_library_that_the_patches_do_not_fit_is_a_problem(torch_that):
+    torch_that("")
+    Path("broken/accelerate.py").write_text("__version__ = '9.0'")
+    report = json.loads(doctor("--json", "--config", "{runtime: nothing}").stdout)
+    assert "with accelerate 9.0: accelerate.commands" in report["problems"][-1]["cause"]
+    assert {patch["state"] for patch in report["patches"] if patch["library"] == "accelerate"} == {
+        "is missing"
+    }
+
+
+@pytest.mark.no_device
+def test_being_disabled_is_a_problem_and_no_job_is_run(cli, torch_that):
+    torch_that("")
+    os.environ["NPU_STRATEGY_DISABLE"] = "1"
+    status, out, _ = cli("doctor", "--config", "sim")
+    assert (status, "NPU_STRATEGY_DISABLE has turned" in out) == (1, True)
+    Path("train.py").touch()
+    status, _, err = cli("launch", "--config", "sim", "train.py")
+    assert (status, "NPU_STRATEGY_DISABLE has turned" in err) == (2, True)

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.no_device
 
 REPORT = """
 import json, os, sys
-from npu_strategy.config import active
+from npu_strategy._config import active
 mask = os.environ["ASCEND_RT_VISIBLE_DEVICES"]
 print(json.dumps([__name__, sys.argv[1:], input(), mask, str(active().allocator.limit)]))
 sys.exit(7)
@@ -64,7 +64,7 @@ def test_help_imports_nothing_slow():
     result = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported
-    assert not imported & {"torch", "pydantic", "rich", "yaml", "npu_strategy.runtime"}
+    assert not imported & {"torch", "pydantic", "rich", "yaml", "npu_strategy._runtime"}
     assert "check" in result.stdout
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from npu_strategy import _C, comm, memory
-from npu_strategy.comm import _sparse, _transport
+from npu_strategy.comm import transports
 from tests.comm.support import ALL, assert_holds, calls_of, upload
 from tests.support import simulator
 from tests.support.lanes import needs_torch_npu
@@ -69,8 +69,8 @@ def test_hccl_carries_it_unless_copies_are_forced(function, calls, collective):
 
 
 def test_an_oversized_count_is_cut_up(monkeypatch):
-    assert _transport._MAX_COUNT == 2**35 - 1
-    monkeypatch.setattr(_transport, "_MAX_COUNT", 16)
+    assert transports._MAX_COUNT == 2**35 - 1
+    monkeypatch.setattr(transports, "_MAX_COUNT", 16)
     with calls_of("HcclBroadcast") as so_far:
         assert_holds(comm.broadcast(ones(9), [0, 1])[1], torch.ones(9), 1)
         assert so_far() == 2 * 3
@@ -145,7 +145,7 @@ def test_threads_can_share_the_devices():
 
 
 def test_without_hccl_copies_are_used_after_one_warning():
-    _transport._warn_once.cache_clear()
+    transports._warn_once.cache_clear()
     with hidden("HcclCommInitAll"):
         with pytest.warns(UserWarning, match="no HcclCommInitAll") as caught:
             sums = [comm.reduce_add(one_each(2)) for _ in range(2)]
@@ -247,7 +247,7 @@ def test_sparse_tensors_travel_as_indices_and_values(transport):
 
 
 def test_sparse_tensors_are_refused_where_the_device_has_none(monkeypatch):
-    monkeypatch.setattr(_sparse, "_CONSTRUCTOR", "aten::_mkldnn_reshape")
+    monkeypatch.setattr("npu_strategy.comm.sparse._CONSTRUCTOR", "aten::_mkldnn_reshape")
     with pytest.raises(NotImplementedError, match="no sparse COO tensors"):
         comm.broadcast(torch.eye(3).to_sparse(), [0, 1])
 
@@ -257,7 +257,7 @@ def test_a_private_format_is_converted_before_its_address_is_taken(monkeypatch):
     import torch_npu
 
     # The simulator cannot tile, so a plain format poses as a private one.
-    monkeypatch.setattr("npu_strategy.runtime.device._PLAIN_FORMATS", ())
+    monkeypatch.setattr("npu_strategy._runtime.device._PLAIN_FORMATS", ())
     monkeypatch.setattr(torch_npu, "npu_format_cast", lambda tensor, _: tensor + 1)
     converted = torch.full((4,), 2.0)
     assert_holds(comm.broadcast_coalesced([ones(4)], [0, 1])[1][0], converted, 1)

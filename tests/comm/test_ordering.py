@@ -5,9 +5,9 @@ import threading
 import pytest
 import torch
 
-from npu_strategy import Event, comm, runtime
+from npu_strategy import Event, _runtime, comm
+from npu_strategy.cli.selftest.ordering import wrong_rounds
 from npu_strategy.events import ExternalEvent
-from npu_strategy.selftest.ordering import wrong_rounds
 from tests.comm.support import ALL
 from tests.support import simulator
 from tests.support.lanes import needs_torch_npu
@@ -22,7 +22,7 @@ def test_a_thousand_rounds_give_no_wrong_value():
 _handles = {}
 
 
-def without_the_drain(stream, drain=runtime.raw_stream):
+def without_the_drain(stream, drain=_runtime.raw_stream):
     key = stream.device_index, stream.stream_id
     if key not in _handles:
         _handles[key] = drain(stream)
@@ -33,7 +33,7 @@ def draining_only_the_current_device(stream):
     return stream.npu_stream
 
 
-def on_the_default_stream(stream, handle=runtime.raw_stream):
+def on_the_default_stream(stream, handle=_runtime.raw_stream):
     return handle(torch.npu.default_stream(stream.device_index))
 
 
@@ -46,10 +46,10 @@ def not_waiting(*arguments):
     [
         (Event, "wait", not_waiting),
         (Event, "synchronize", not_waiting),
-        (runtime, "raw_stream", on_the_default_stream),
-        pytest.param(runtime, "raw_stream", without_the_drain, marks=needs_torch_npu),
+        (_runtime, "raw_stream", on_the_default_stream),
+        pytest.param(_runtime, "raw_stream", without_the_drain, marks=needs_torch_npu),
         pytest.param(
-            runtime, "raw_stream", draining_only_the_current_device, marks=needs_torch_npu
+            _runtime, "raw_stream", draining_only_the_current_device, marks=needs_torch_npu
         ),
     ],
 )

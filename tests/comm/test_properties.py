@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from npu_strategy import comm
-from npu_strategy.comm import _transport
+from npu_strategy.comm import transports
 from tests.comm.support import ALL, Cases, assert_holds
 
 BUFFER_SIZES = [0, 64, 300, 4096, 10 * 2**20]
@@ -16,7 +16,7 @@ BUFFER_SIZES = [0, 64, 300, 4096, 10 * 2**20]
 def cases(request, monkeypatch):
     """Sources of random choices. A failure's traceback shows the seed."""
     if "chunks" in request.param:
-        monkeypatch.setattr(_transport, "_MAX_COUNT", 100)
+        monkeypatch.setattr(transports, "_MAX_COUNT", 100)
     with comm.transport(request.param.split()[0]):
         yield [Cases(f"{request.node.name} {seed}") for seed in range(30)]
 
@@ -24,7 +24,7 @@ def cases(request, monkeypatch):
 def summable_dtype(case):
     while True:
         with contextlib.suppress(RuntimeError):
-            _transport.hccl_sum_type(dtype := case.dtype())
+            transports.hccl_sum_type(dtype := case.dtype())
             return dtype
 
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from npu_strategy.config import activation, devices, load
+from npu_strategy._config import activation, devices, load
 from npu_strategy.errors import ConfigError
 
 CONFIGS = Path(__file__).parents[2] / "configs"

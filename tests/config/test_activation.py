@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from npu_strategy.config import activate, active, devices, load
-from npu_strategy.config.activation import examine, preview
-from npu_strategy.config.plan import Override
+from npu_strategy._config import activate, active, devices, load
+from npu_strategy._config.activation import examine, preview
+from npu_strategy._config.plan import Override
 from tests.config.support import CONFIGS, new_process, refusal
 
 pytestmark = pytest.mark.no_device
@@ -224,6 +224,16 @@ def test_a_child_that_repeats_the_parents_calls_gets_the_same_devices(write):
         assert os.environ[MASK] == "1,3"
 
 
+def test_a_directory_may_have_a_dollar_in_its_name(write):
+    file = Path(write("devices: [1]", "run$a/job.yaml")).absolute()
+    assert load(str(file)).devices == (1,)
+    os.chdir(file.parent)
+    parent = activate("job.yaml")
+    file.unlink()
+    with new_process():
+        assert active() == parent
+
+
 def test_a_mapping_with_a_relative_path_is_the_same_from_another_directory():
     plugin = {"kind": "plugin", "library": "a.so", "alloc": "a", "free": "f"}
     parent = activate(sim(devices=[1, 3], allocator=plugin))
@@ -276,7 +286,7 @@ def test_settings_too_large_for_a_child_are_refused():
 
 GENERATIONS = """
 import json, os, subprocess, sys
-from npu_strategy.config import active
+from npu_strategy._config import active
 print(json.dumps([repr(active()), os.environ["ASCEND_RT_VISIBLE_DEVICES"], "torch" in sys.modules]))
 if sys.argv[1:]:
     subprocess.run([sys.executable, sys.argv[0]], cwd="/", check=True)

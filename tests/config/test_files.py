@@ -10,8 +10,7 @@ import jsonschema
 import pytest
 import yaml
 
-from npu_strategy.config import Config, load
-from npu_strategy.config.editors import json_schema
+from npu_strategy._config import Config, json_schema, load
 from tests.config.support import CONFIGS, EXAMPLES, refusal
 
 pytestmark = pytest.mark.no_device
@@ -107,6 +106,19 @@ def test_paths(write, tmp_path, monkeypatch):
         assert config.allocator.library == Path(expected)
 
 
+@pytest.mark.parametrize("name", ["a\u3000b.so", "a\tb.so", "a\u00a0b.so", "a\u200bb.so"])
+@pytest.mark.parametrize("quote", "'\"")
+def test_a_quoted_path_is_kept_as_written(write, name, quote):
+    pasted = "\u200ballocator:\u00a0{kind: plugin, alloc: a, free: 'f\u200b', library:\t&a @}"
+    config = load(write(pasted.replace("@", quote + name + quote)))
+    assert (config.allocator.library.name, config.allocator.free) == (name, "f")
+
+
+def test_an_anchor_may_be_used_again(write):
+    config = load(write("devices: &n 2\nhccl: {buffer_size: &n 3, exec_timeout: *n}"))
+    assert config.hccl.exec_timeout == 3
+
+
 def test_a_preset_wins_over_a_file_of_its_name(write):
     write("devices: 2", "sim")
     assert load("sim").runtime == load("SIM").runtime == "sim"
@@ -147,9 +159,9 @@ def test_a_pipe_can_be_read_more_than_once():
         ("hccl:\n  interface: a\n    base_port: 2", "3: is not valid YAML: the indentation"),
         ("devices: [0, 1\nruntime: sim", "2: is not valid YAML"),
         ("devices: 1\n---\ndevices: 2", "3: a second document"),
-        ("```yaml\ndevices: 1\n```", "1: this is a Markdown fence"),
+        ("```yaml\ndevices: 1\n```", "1: is not valid YAML: found character '`'"),
         ("\n", " is empty"),
-        ("devices: *some", "1: *some refers to no finished &some"),
+        ("devices: *some", "1: is not valid YAML: found undefined alias 'some'"),
         ("hccl: [1]", "1: hccl: expected settings such as 'connect_timeout: ...', got a list"),
         (b"\nhccl: {interface: \xe9th0}", "2: holds bytes that are not UTF-8"),
         (b"\x7fELF\x02\x01", "1: holds the control character 0x7f"),
@@ -200,7 +212,8 @@ def _multiplied(first):
         ),
         pytest.param(_multiplied("x"), "counting its aliases", id="many aliases"),
         pytest.param(_multiplied("x" * 100_000), "counting its aliases", id="long aliases"),
-        pytest.param("a: &a [*a]", "no finished &a", id="cycle"),
+        pytest.param(f"a: [{'1,' * 400_000}]", "grows past 10000 values", id="many"),
+        pytest.param("a: &a [*a]", "nested more than 32 deep", id="cycle"),
     ],
 )
 def test_limits(write, text, cause):

@@ -18,7 +18,7 @@ SCRIPT = """
 import ctypes, json, os
 import torch
 import npu_strategy
-from npu_strategy.runtime.libraries import load_simulator
+from npu_strategy._sim.libraries import load_simulator
 
 
 def physical_id(index):

@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from npu_strategy.config import Config, activate, active
-from npu_strategy.config.section import Section
-from npu_strategy.config.sim import Fault
-from npu_strategy.config.variables import ALLOC_CONF, variables_of
+from npu_strategy._config import Config, activate, active
+from npu_strategy._config.section import Section
+from npu_strategy._config.sim import Fault
+from npu_strategy._config.variables import ALLOC_CONF, variables_of
 from npu_strategy.errors import ConfigError
 from tests.config.support import EXAMPLES, new_process
 

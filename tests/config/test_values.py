@@ -6,8 +6,8 @@ from functools import reduce
 import pytest
 from pydantic import ValidationError
 
-from npu_strategy.config import Config, load
-from npu_strategy.config.allocator import Limit
+from npu_strategy._config import Config, load
+from npu_strategy._config.allocator import Limit
 from npu_strategy.errors import ConfigError
 from tests.config.support import refusal
 
@@ -50,6 +50,9 @@ def file_with(key, written):
         ("hccl.host_ports", "60000,60050-60100", ["60050 - 60100, 60000", "[60000, 60050-60100]"]),
         ("hccl.host_ports", "auto", ["AUTO"]),
         ("hccl.interface", "=eth0,enp1", ["=eth0, enp1", "['=eth0', enp1]"]),
+        ("sim.seed", 1000, ["1000", "+1_000", "01000", "1000.0", "1000.", "1e3", "\uff11000"]),
+        ("sim.seed", 2**63 - 1, ["9223372036854775807"]),
+        ("allocator.pinned_mem_register", True, ["On", "YES", "1", "' true '"]),
         ("sim.jitter", 0.0002, ["200us", "200 \u00b5s", "0.2ms", "2e-4"]),
         ("sim.chip", "Ascend910B4-1", ["ascend910b4-1", "910B4_1", "Ascend 910B4-1"]),
         ("sim.chip", "Ascend950DT_95A1", ["ASCEND950DT_95A1", "950dt_95a1"]),
@@ -80,6 +83,11 @@ def test_spellings_mean_the_same(write, key, expected, spellings):
         ("sim.memory", "1,5GB", "decimal point"),
         ("sim.memory", "-1GB", "expected a size"),
         ("sim.chip", "Ascend901B2", "did you mean 'Ascend910B2'?"),
+        ("sim.devices", "33", "less than or equal to 32"),
+        ("sim.devices", "1.5", "valid integer"),
+        ("sim.devices", "many", "expected a whole number"),
+        ("sim.seed", "1e999999999", "expected a whole number"),
+        ("allocator.pinned_mem_register", "maybe", "valid boolean"),
         ("sim.jitter", "500", "not between 0 and 10 seconds"),
         ("allocator.limit", "80", "80GiB or 80%"),
         ("allocator.limit", "120%", "up to 1"),

@@ -17,7 +17,7 @@ SCRIPT = """
 import ctypes, json
 import torch
 from npu_strategy import data
-from npu_strategy.runtime.libraries import load_simulator
+from npu_strategy._sim.libraries import load_simulator
 
 
 def physical_id(index):

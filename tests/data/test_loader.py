@@ -9,7 +9,7 @@ import torch
 import torch.utils.data
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from npu_strategy import ipc, runtime
+from npu_strategy import _runtime, ipc
 from npu_strategy.data import DataLoader
 from tests.data.support import (
     Growing,
@@ -91,7 +91,7 @@ def test_a_buffer_is_not_reused_before_the_trainers_stream_has_passed_it(side_st
     with simulator.slow_copies(0.03), torch.npu.stream(stream), torch.npu.device(0):
         for copy, batch in zip(copies, loader, strict=True):
             copy.copy_(batch, non_blocking=True)
-        runtime.raw_stream(stream)
+        _runtime.raw_stream(stream)
     stream.synchronize()
     assert [copy.unique().item() for copy in copies] == list(range(24))
 
@@ -104,7 +104,7 @@ def test_nor_before_a_stream_that_was_given_to_record_stream_has():
             with torch.npu.stream(side):
                 copy.copy_(batch[0], non_blocking=True)
             batch[0].record_stream(side)
-        runtime.raw_stream(side)
+        _runtime.raw_stream(side)
     side.synchronize()
     assert [copy.unique().item() for copy in copies] == list(range(24))
 

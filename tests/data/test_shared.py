@@ -6,7 +6,7 @@ import uuid
 import pytest
 import torch
 
-from npu_strategy.data import SharedLoader, _sockets
+from npu_strategy.data import SharedLoader, connections
 from tests.data.support import Mixed, Numbered, assert_same, number_of
 from tests.support.peers import Peer, eventually, kept, resources
 
@@ -218,7 +218,7 @@ def test_another_user_is_turned_away(name, peers):
     producer.begin(serve, name, {})
     loader = SharedLoader(name)
     assert len(loader) == LENGTH
-    assert other(connect_as_nobody, _sockets.address_of(name)) == b""
+    assert other(connect_as_nobody, connections.address_of(name)) == b""
     with pytest.raises(RuntimeError, match="served already"):
         SharedLoader.serve([], name)
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from npu_strategy import runtime
+from npu_strategy import _runtime
 from tests.support.lanes import needs_built_in_device
 from tests.support.simulator import fault
 
@@ -22,7 +22,7 @@ def copy_late(target, source):
     device = source.device if target.is_cpu else target.device
     with fault("aclrtMemcpyAsync", delay=0.3):
         target.copy_(source, non_blocking=True)
-        runtime.raw_stream(torch.npu.current_stream(device))
+        _runtime.raw_stream(torch.npu.current_stream(device))
     return target
 
 
@@ -41,7 +41,7 @@ def test_current_device_and_stream_are_scoped_and_per_thread():
             elsewhere = thread.submit(torch.npu.current_stream, NPU).result()
     assert elsewhere == torch.npu.default_stream(NPU) == torch.npu.current_stream(NPU) != side
     assert torch.npu.current_device() == 0
-    assert 0 != runtime.raw_stream(side) != runtime.raw_stream(elsewhere)
+    assert 0 != _runtime.raw_stream(side) != _runtime.raw_stream(elsewhere)
 
 
 def test_a_device_that_is_not_there_is_refused():

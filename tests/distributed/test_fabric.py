@@ -1,6 +1,7 @@
 """Fabric's multi-process strategies, and both frameworks under the name `lightning`."""
 
 import os
+from datetime import timedelta
 
 import lightning
 import lightning_fabric
@@ -149,3 +150,19 @@ def fit_from_yaml():
 def test_the_command_line_names_a_strategy_by_its_class():
     for state in launch(fit_from_yaml):
         regression.assert_matches_one_cpu(state)
+
+
+def timeouts_of_runs(*minutes):
+    seen = []
+    for timeout in (timedelta(minutes=each) for each in minutes):
+        strategy = lightning_fabric.strategies.DDPStrategy(timeout=timeout)
+        lightning_fabric.Fabric(accelerator="npu", devices=1, strategy=strategy).launch()
+        assert strategy._timeout == timeout, "torch_npu derives its watchdog from it"
+        seen.append(os.environ["HCCL_EXEC_TIMEOUT"])
+        torch.distributed.destroy_process_group()
+    return seen
+
+
+def test_each_run_gives_hccl_its_own_timeout_unless_the_user_has_set_one():
+    assert launch(timeouts_of_runs, 3, 60, 10**6, hosts=0) == [["180", "3600", "17340"]]
+    assert launch(timeouts_of_runs, 3, 30, hosts=0, HCCL_EXEC_TIMEOUT=9000) == [["9000", "9000"]]

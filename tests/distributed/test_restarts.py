@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from npu_strategy.runtime.rendezvous import fresh_store
+from npu_strategy._backend.rendezvous import fresh_store
 from tests.support import placement
 from tests.support.process import ROOT, run
 from tests.support.ranks import free_port

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from npu_strategy import fusion
-from npu_strategy.fusion._builder import LEFT_OUT
+from npu_strategy.fusion.builder import LEFT_OUT
 from tests.fusion.graphs import assert_same
 
 pytestmark = pytest.mark.no_device

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from npu_strategy import runtime
+from npu_strategy import _runtime
 from tests.fusion.graphs import RandomKernel, assert_same, check_random_kernel, kernel_of
 from tests.support.simulator import slow_copies
 
@@ -25,9 +25,9 @@ def test_random_graphs_match_the_reference(batch):
 
 
 def test_the_torch_executor_is_the_default_where_the_host_cannot_reach_the_device(monkeypatch):
-    as_on_ascend = dataclasses.replace(runtime.capabilities(), host_kernels=False)
-    monkeypatch.setattr(runtime, "capabilities", lambda: as_on_ascend)
-    monkeypatch.delattr(runtime, "host_addresses")
+    as_on_ascend = dataclasses.replace(_runtime.capabilities(), host_kernels=False)
+    monkeypatch.setattr(_runtime, "capabilities", lambda: as_on_ascend)
+    monkeypatch.delattr(_runtime, "host_addresses")
     for seed in range(60):
         case = RandomKernel(seed)
         kernel = case.kernel()

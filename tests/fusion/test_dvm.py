@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from npu_strategy import NPUUnavailableError, fusion
-from npu_strategy.fusion import _dvm
-from npu_strategy.fusion._builder import LEFT_OUT
+from npu_strategy.fusion import dvm
+from npu_strategy.fusion.builder import LEFT_OUT
 from tests.fusion.graphs import SHAPES, SPECIAL, RandomKernel, assert_same, kernel_of
 from tests.support.lanes import needs_torch_npu
 
@@ -38,7 +38,7 @@ def through_dvm(monkeypatch):
     monkeypatch.setattr(torch.cpu, "device", torch.device, raising=False)
 
     def call(kernel, *inputs):
-        return tuple(_dvm.DvmExecutor(kernel._graph)(kernel._signature.bind(inputs, None)))
+        return tuple(dvm.DvmExecutor(kernel._graph)(kernel._signature.bind(inputs, None)))
 
     return call
 
@@ -73,7 +73,7 @@ def test_what_dvm_would_get_wrong_is_refused_when_the_kernel_is_built():
 def test_a_torch_npu_without_dvm_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_npu._inductor.dvm", None)
     with pytest.raises(NPUUnavailableError, match="needs a torch-npu that has DVM"):
-        _dvm.import_dvm()
+        dvm.import_dvm()
 
 
 @needs_torch_npu

@@ -9,7 +9,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from npu_strategy import fusion
-from npu_strategy.fusion import _tiled, _vm
+from npu_strategy.fusion import tiled, vm
 from tests.fusion.graphs import assert_same, kernel_of
 
 pytestmark = pytest.mark.no_device
@@ -193,7 +193,7 @@ def test_stages_end_at_matmuls_and_at_reductions_that_leave_the_tile():
 def test_a_new_shape_needs_no_new_bytecode(monkeypatch):
     kernel = kernel_of(softmax, X)
     kernel(X)
-    monkeypatch.delattr(_tiled, "assemble")
+    monkeypatch.delattr(tiled, "assemble")
     for shape in [(7, 7), (300, 2), (2, 5000)]:
         x = torch.randn(shape)
         torch.testing.assert_close(kernel(x), x.softmax(-1))
@@ -225,7 +225,7 @@ def test_threads_share_a_dynamic_kernel_and_a_bounded_pool(threads):
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(work, range(threads)))
-    assert 1 <= _vm.machine().executors_made() <= 16
+    assert 1 <= vm.machine().executors_made() <= 16
 
 
 def test_python_runs_while_a_kernel_does():
@@ -251,7 +251,7 @@ def test_kernels_can_be_copied_and_sent_to_other_processes(clone):
 
 
 def test_nothing_is_compiled_until_the_vm_is_used(monkeypatch):
-    monkeypatch.delattr(_vm, "machine")
+    monkeypatch.delattr(vm, "machine")
     kernel = kernel_of(softmax, X)
     assert kernel.executor("cpu") == "vm"
     torch.testing.assert_close(kernel.using("torch")(X), X / 3)

@@ -3,7 +3,7 @@
 import torch
 
 from npu_strategy import ipc
-from npu_strategy.ipc import _lifetimes
+from npu_strategy.ipc import lifetimes
 from tests.support.ordering import late_copy
 from tests.support.peers import kept
 
@@ -58,4 +58,4 @@ def read_behind_its_stream(tensor):
 
 def messages_out():
     """Without collecting, so that it also shows what the background thread has done."""
-    return len(_lifetimes._sent)
+    return len(lifetimes._sent)

@@ -6,8 +6,8 @@ import pickle
 import pytest
 import torch
 
-from npu_strategy import _C, ipc, runtime
-from npu_strategy.ipc import _lifetimes
+from npu_strategy import _C, _runtime, ipc
+from npu_strategy.ipc import lifetimes
 from tests.ipc.support import drop, keep, make, messages_out, open_and_keep, values
 from tests.sim.test_ipc_memory import NO_PERMISSION, import_
 from tests.support import simulator
@@ -64,7 +64,7 @@ def test_consumers_that_come_and_go_at_once_leave_the_count_right(peer, baseline
     peer(open_and_keep, "t", handle)
     with Peer() as first, Peer() as second:
         for other in (first, second):
-            other(runtime.require)
+            other(_runtime.require)
         for other in (first, second):
             other.begin(open_and_drop_often, handle)
         first.result(), second.result()
@@ -99,7 +99,7 @@ def read_slowly_on_a_side_stream_and_drop(tensor):
     side.wait_stream(torch.npu.current_stream())
     with simulator.slow_copies(0.4), torch.npu.stream(side):
         kept["host"] = host.copy_(tensor, non_blocking=True)
-        runtime.raw_stream(side)
+        _runtime.raw_stream(side)
 
 
 def finish_reading():
@@ -173,7 +173,7 @@ def test_thousands_of_sends_leave_nothing_behind(peer):
 
 
 def linger_for_ever():
-    _lifetimes._LINGER_SECONDS = 10_000
+    lifetimes._LINGER_SECONDS = 10_000
 
 
 def imports_to_open(handles):
@@ -187,15 +187,15 @@ def test_a_burst_maps_its_segment_once_but_much_memory_does_not_linger():
     small = ipc.empty(4, device="npu:0")
     with Peer() as consumer:
         consumer(linger_for_ever)
-        consumer(runtime.start)
+        consumer(_runtime.start)
         assert consumer(imports_to_open, [ipc.share(small) for _ in range(20)]) == 1
-        large = ipc.empty(_lifetimes._LINGER_BYTES, dtype=torch.uint8, device="npu:0")
+        large = ipc.empty(lifetimes._LINGER_BYTES, dtype=torch.uint8, device="npu:0")
         consumer(imports_to_open, [ipc.share(large)])
         eventually(lambda: messages_out() == 0)
 
 
 def import_without_asking(key):
-    runtime.current_stream(0)
+    _runtime.current_stream(0)
     return import_(key)
 
 
@@ -207,7 +207,7 @@ def test_the_key_of_our_own_memory_is_of_no_use_to_a_process_that_is_not_listed(
 
 
 def open_as_nobody(pickled):
-    runtime.start()
+    _runtime.start()
     handle = pickle.loads(pickled)
     os.setuid(65534)
     handle.open()

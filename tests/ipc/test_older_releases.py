@@ -5,13 +5,13 @@ import torch
 from torch.utils.data import DataLoader as StockLoader
 
 from npu_strategy import ipc
-from npu_strategy.ipc import _patches
 from tests.data.support import Numbered, number_of
 from tests.ipc.support import being_written, drop, make, read_behind_its_stream, values
 from tests.support import simulator
-from tests.support.lanes import needs_torch_npu
+from tests.support.lanes import needs_built_in_device, needs_torch_npu
 from tests.support.ordering import hidden
 from tests.support.peers import Peer, context
+from tests.support.process import run_python
 
 EVENT_FUNCTIONS = ["aclrtIpcGetEventHandle", "aclrtIpcOpenEventHandle"]
 NOT_SUPPORTED = 207000
@@ -100,8 +100,13 @@ def test_an_expandable_segment_is_moved_or_else_left_to_torch_npu(can_move):
         del received
 
 
+@needs_built_in_device
 def test_is_shared_does_not_rely_on_torch_to_know_npus():
-    is_shared = _patches._true_on_npus(lambda storage: False)
-    assert torch.UntypedStorage.is_shared.__code__ is is_shared.__code__
-    assert is_shared(torch.ones(1, device="npu:0").untyped_storage())
-    assert not is_shared(torch.ones(1).untyped_storage())
+    code = """
+        import torch
+        torch.UntypedStorage.is_shared = lambda storage: False  # as before torch knew of NPUs
+        import npu_strategy
+        npu_strategy.configure("sim")
+        print([torch.ones(1, device=device).is_shared() for device in ("npu:0", "cpu")])
+    """
+    assert run_python(code, config=None).stdout == "[True, False]\n"

@@ -124,7 +124,7 @@ def test_without_an_npu_asking_fails_and_not_asking_is_unaffected():
             pytorch_lightning.Trainer(logger=False).strategy.root_device.type,
             lightning.Fabric().device.type,
         ]
-        loaded = [m for m in ("npu_strategy._C", "npu_strategy.config") if m in sys.modules]
+        loaded = [m for m in ("npu_strategy._C", "npu_strategy._config") if m in sys.modules]
         messages = []
         for construct in (pytorch_lightning.Trainer, lightning.Trainer, lightning.Fabric):
             try:

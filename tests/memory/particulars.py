@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from npu_strategy import _C, memory, runtime
+from npu_strategy import _C, _runtime, memory
 from tests.memory.support import ARENA_SIZE, KIND, MIB, block, current, settle
 from tests.support import simulator
 from tests.support.lanes import needs_torch_npu
@@ -32,7 +32,7 @@ def test_it_gets_a_padded_size_and_the_streams_own_device(plugin):
         tensor = block(512, device=2)
     assert plugin("last_size", ctypes.c_size_t).value == 1024
     assert plugin("last_device").value == 2
-    assert plugin("last_stream", ctypes.c_void_p).value == runtime.raw_stream(stream)
+    assert plugin("last_stream", ctypes.c_void_p).value == _runtime.raw_stream(stream)
     del tensor
     settle()
     assert plugin("mismatched_frees").value == 0

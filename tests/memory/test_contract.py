@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.cuda import _memory_viz
 
-from npu_strategy import ConfigError, comm, memory, runtime
+from npu_strategy import ConfigError, _runtime, comm, memory
 from tests.memory.support import KIND, MIB, block, current, settle
 from tests.support import simulator
 from tests.support.ordering import fresh_values, held_stream, late_copy, read_on
@@ -302,6 +302,6 @@ def test_a_block_of_a_side_stream_is_not_reused_early_by_another():
     with torch.npu.stream(stream):
         late_copy(torch.empty(1024, device="npu:1"), values, stream)
     zeros = torch.zeros(1024, device="npu:1")
-    runtime.raw_stream(stream)
+    _runtime.raw_stream(stream)
     stream.synchronize()
     assert not zeros.any()

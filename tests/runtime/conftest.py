@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from npu_strategy.runtime import libraries
+from npu_strategy._sim import libraries
 
 
 @pytest.fixture

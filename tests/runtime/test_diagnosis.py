@@ -10,17 +10,17 @@ pytestmark = pytest.mark.no_device
 
 REQUIRE = """
 import json, sys
-from npu_strategy import NPUUnavailableError, runtime
+from npu_strategy import NPUUnavailableError, _runtime
 try:
-    runtime.require()
+    _runtime.require()
 except NPUUnavailableError as error:
     assert "torch" not in sys.modules
     print(json.dumps(str(error)))
 """
 FIND = """
 import json
-from npu_strategy import runtime
-cann = runtime.diagnose("ascend").cann
+from npu_strategy import _runtime
+cann = _runtime.find_cann()
 print(json.dumps([str(cann.acl), cann.version, cann.on_library_path]))
 """
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from npu_strategy.runtime import libraries
+from npu_strategy._sim import libraries
 
 
 class Acl:

@@ -5,7 +5,7 @@ from ctypes import byref, c_int32, c_size_t, c_uint64, c_void_p
 
 import pytest
 
-from npu_strategy.runtime.libraries import load_simulator
+from npu_strategy._sim.libraries import load_simulator
 from tests.support.peers import Peer
 
 pytestmark = pytest.mark.no_device

@@ -1,12 +1,12 @@
 import pytest
 
-from npu_strategy import runtime
+from npu_strategy import _sim
 
-LANE = runtime.diagnose("sim").lane
+LANE = _sim.choose()
 
 needs_torch_npu = pytest.mark.skipif(
-    LANE is not runtime.Lane.VENDOR, reason="torch-npu is not installed"
+    not isinstance(LANE, _sim.Vendor), reason="torch-npu is not installed"
 )
 needs_built_in_device = pytest.mark.skipif(
-    LANE is not runtime.Lane.BUILT_IN, reason="torch-npu owns the npu device"
+    not isinstance(LANE, _sim.BuiltIn), reason="torch-npu owns the npu device"
 )

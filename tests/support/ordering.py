@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from npu_strategy import _C, runtime
+from npu_strategy import _C, _runtime
 from npu_strategy.events import ExternalEvent
 from tests.support import simulator
 
@@ -17,9 +17,9 @@ _serial = itertools.count(1)
 
 def open_devices():
     """torch_npu can give out a device's streams only once that device has been current."""
-    runtime.start()
+    _runtime.start()
     for device in range(torch.npu.device_count()):
-        runtime.current_stream(device)
+        _runtime.current_stream(device)
 
 
 @contextmanager
@@ -41,10 +41,10 @@ def fresh_values(length=1024):
 
 def late_copy(target, source, stream, delay=0.05):
     with torch.npu.stream(stream):
-        runtime.raw_stream(stream)
+        _runtime.raw_stream(stream)
         with simulator.slow_copies(delay):
             target.copy_(source, non_blocking=True)
-            runtime.raw_stream(stream)
+            _runtime.raw_stream(stream)
 
 
 def late_upload(stream, delay=0.05):
@@ -67,7 +67,7 @@ def read_on(stream, tensor):
 @contextmanager
 def hidden(*functions):
     """Make the core see a CANN that lacks these optional functions."""
-    runtime.start()
+    _runtime.start()
     for function in functions:
         _C.hide_function(function, True)
     try:

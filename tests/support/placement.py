@@ -5,7 +5,7 @@ import ctypes
 import torch
 
 from npu_strategy import memory
-from npu_strategy.runtime.libraries import load_simulator
+from npu_strategy._sim.libraries import load_simulator
 
 _MIB = 2**20
 _FILE = "runtime: sim\ndevices: [3, 1]\nallocator: {kind: arena, limit: 64MiB}\n"

@@ -9,7 +9,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 
-_OURS = ("NPU_SIM_", "NPU_STRATEGY_CONFIG", "NPU_STRATEGY_APPLIED", "ASCEND_", "HCCL_")
+_OURS = (
+    "NPU_SIM_",
+    "NPU_STRATEGY_CONFIG",
+    "NPU_STRATEGY_APPLIED",
+    "NPU_STRATEGY_HCCL",
+    "ASCEND_",
+    "HCCL_",
+)
 
 
 def environment(config=None, **variables):

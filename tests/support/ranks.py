@@ -94,12 +94,10 @@ def _serve():
     import torch.distributed.checkpoint.state_dict
     import torch.distributed.fsdp  # noqa: F401
 
-    from npu_strategy import runtime
-    from npu_strategy._build import build
-    from npu_strategy.runtime import device_parts
+    from npu_strategy import _build, _sim
 
-    if runtime.diagnose("sim").lane is runtime.Lane.BUILT_IN:
-        build(device_parts.process_group())
+    for part in _sim.choose().parts(distributed=True):
+        _build.build(part)
     while sys.stdin.buffer.peek():
         module, name, *job = pickle.load(sys.stdin.buffer)
         with tempfile.TemporaryDirectory() as directory:

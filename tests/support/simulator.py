@@ -3,7 +3,7 @@
 import ctypes
 from contextlib import contextmanager
 
-from npu_strategy.runtime.libraries import load_simulator
+from npu_strategy._sim.libraries import load_simulator
 
 _armed = False
 

@@ -1,0 +1,156 @@
+"""Chooses the allocator, and puts it in place when the device starts."""
+
+import ctypes
+import os
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from npu_strategy import _C, _build
+from npu_strategy._backend.installation import npu, torch_npu
+from npu_strategy._backend.parts import allocator_shim
+from npu_strategy._config import ALLOC_CONF, Allocator, Config, alloc_conf_entries
+from npu_strategy.errors import ConfigError
+
+_DEFAULT_HCCL_BUFFER_MIB = 200
+
+
+@dataclass
+class Plugin:
+    """The addresses of a user's functions. 0 is a hook that it does not have."""
+
+    alloc: int
+    free: int
+    init: int = 0
+    reset: int = 0
+    memory_fraction: int = 0
+    base_alloc: int = 0
+    reset_peak: int = 0
+
+    @classmethod
+    def load(cls, library: str | Path, **symbols: str) -> "Plugin":
+        """Raises OSError for the library and AttributeError for a symbol."""
+        loaded = ctypes.CDLL(os.fspath(library))
+        return cls(
+            **{
+                role: ctypes.cast(loaded[symbol], ctypes.c_void_p).value or 0
+                for role, symbol in symbols.items()
+            }
+        )
+
+
+@dataclass
+class _State:
+    # What the program has chosen, which takes the place of the configuration's section.
+    chosen: tuple[Allocator, Plugin | None] | None = None
+    # What ALLOC_CONF held before the chosen tuning keys were added to it.
+    own_alloc_conf: str | None = None
+    core_in_charge: bool = False
+
+
+_state = _State()
+
+
+def plugin_of(section: Allocator) -> Plugin | None:
+    if section.library is None:
+        return None
+    symbols = {role.name: name for role in fields(Plugin) if (name := getattr(section, role.name))}
+    try:
+        return Plugin.load(section.library, **symbols)
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot load the allocator plug-in: {error}. "
+            "allocator.library must name a shared library, built with `cc -shared -fPIC`."
+        ) from None
+    except AttributeError as error:
+        raise ConfigError(
+            f'The allocator plug-in lacks a function: {error}. In C++, declare it extern "C".'
+        ) from None
+
+
+def prepare(section: Allocator) -> None:
+    """Do ahead whatever can fail: torch_npu garbles an error that is raised while it starts."""
+    plugin_of(section)
+    if section.kind != "caching" and torch_npu():
+        _build.load(allocator_shim())
+
+
+def choose(section: Allocator, plugin: Plugin | None = None) -> None:
+    """Use `section` in this process, in place of the configuration's."""
+    if npu().is_initialized():
+        raise ConfigError(
+            "It is too late to change the allocator: the NPU has already been used. "
+            "Choose it before the first use, or in the configuration's allocator section."
+        )
+    prepare(section)
+    _offer_tuning(section.tuning() if torch_npu() else {})
+    _state.chosen = section, plugin or plugin_of(section)
+
+
+def _offer_tuning(tuning: dict[str, str]) -> None:
+    """Put the keys where torch_npu looks when it starts, in place of any offered earlier.
+
+    Its ``_set_allocator_settings`` is missing from 2.7.1, and later takes only a few keys.
+    """
+    if tuning and "PYTORCH_ALLOC_CONF" in os.environ:
+        raise ConfigError(
+            f"The allocator's settings become {ALLOC_CONF}, and torch_npu exits if "
+            "PYTORCH_ALLOC_CONF is set too. Unset it, and pass its entries as settings."
+        )
+    if _state.own_alloc_conf:
+        os.environ[ALLOC_CONF] = _state.own_alloc_conf
+    elif _state.own_alloc_conf is not None:
+        os.environ.pop(ALLOC_CONF, None)
+    _state.own_alloc_conf = os.environ.get(ALLOC_CONF, "") if tuning else None
+    if tuning:
+        entries = alloc_conf_entries(os.environ) | tuning
+        os.environ[ALLOC_CONF] = ",".join(map(":".join, entries.items()))
+
+
+def core_in_charge() -> bool:
+    """Whether tensors come from our allocators, rather than from one of torch_npu's."""
+    return _state.core_in_charge
+
+
+def apply(config: Config) -> None:
+    section, plugin = _state.chosen or (config.allocator, plugin_of(config.allocator))
+    if torch_npu() and section.kind == "caching":
+        _offer_tuning({})  # torch_npu has read the keys, and children must not inherit them.
+        _limit_torch_npus(section)
+        return
+    if torch_npu() and npu().get_allocator_backend() != "native":
+        raise ConfigError(
+            f"The allocator is to be {section.kind!r}, but torch.npu.change_current_allocator() "
+            "has installed another. Use only one of the two."
+        )
+    limit = section.limit
+    _C.configure_allocator(
+        _C.AllocatorKind.__members__[section.kind],
+        limit_bytes=(limit.size or 0) if limit else 0,
+        limit_fraction=limit.fraction if limit else 1.0,
+        headroom=_hccl_buffer_bytes(),
+        plugin=plugin,
+    )
+    if torch_npu():
+        _build.load(allocator_shim()).npu_strategy_install_allocator()
+    _state.core_in_charge = True
+
+
+def _limit_torch_npus(section: Allocator) -> None:
+    if section.limit is None:
+        return
+    # torch_npu answers only for a device that has been made current, and does not switch back.
+    current = npu().current_device()
+    try:
+        for device in range(npu().device_count()):
+            npu().set_device(device)
+            npu().current_stream()  # autograd aborts on a device that is open but has no streams
+            _, capacity = npu().mem_get_info(device)
+            npu().set_per_process_memory_fraction(section.limit.bytes(capacity) / capacity, device)
+    finally:
+        npu().set_device(current)
+
+
+def _hccl_buffer_bytes() -> int:
+    """What one communicator takes of each device."""
+    setting = os.environ.get("HCCL_BUFFSIZE", "")
+    return 2 * 2**20 * (int(setting) if setting.isdecimal() else _DEFAULT_HCCL_BUFFER_MIB)

@@ -1,0 +1,82 @@
+"""Which torch and torch_npu are installed, found without importing either."""
+
+import importlib.metadata
+import re
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from npu_strategy._backend.protocol import Problem
+
+
+@dataclass(frozen=True)
+class Package:
+    version: str
+    directory: Path
+
+    @property
+    def series(self) -> tuple[int, ...]:
+        return series(self.version)
+
+    def fingerprint(self) -> str:
+        """Differs between builds of one version: torch records its commit and toolkits there."""
+        return f"{self.version}\n{self._version_file()}"
+
+    def toolkit(self) -> str | None:
+        """The other accelerator that this torch was built for, if any."""
+        found = re.search(r"^(cuda|hip|xpu)\b.*= *['\"]", self._version_file(), re.MULTILINE)
+        return found[1].upper() if found else None
+
+    def _version_file(self) -> str:
+        file = self.directory / "version.py"
+        return file.read_text() if file.exists() else ""
+
+
+@dataclass(frozen=True)
+class Installation:
+    torch: Package | None
+    torch_npu: Package | None
+
+    @staticmethod
+    @cache
+    def find() -> "Installation":
+        return Installation(_package("torch"), _package("torch_npu"))
+
+    def problems(self) -> list[Problem]:
+        """What stands in the way of every backend."""
+        torch, torch_npu = self.torch, self.torch_npu
+        if torch is None:
+            return [Problem("torch is not installed.", "Run `pip install torch`.")]
+        problems = []
+        if torch_npu and torch_npu.series != torch.series:
+            cause = f"torch-npu {torch_npu.version} does not match torch {torch.version}."
+            problems.append(Problem(cause, "Install the same major and minor version of both."))
+        if torch_npu and (toolkit := torch.toolkit()):
+            cause = f"torch {torch.version} is a {toolkit} build, beside which torch_npu aborts."
+            problems.append(Problem(cause, "Install torch's CPU build, or uninstall torch-npu."))
+        return problems
+
+
+def npu() -> Any:
+    """``torch.npu``, which exists once the process is attached."""
+    return sys.modules["torch"].npu
+
+
+def torch_npu() -> Any:
+    """The real torch_npu module, or None where ``torch.npu`` is the built-in device."""
+    return sys.modules.get("torch_npu") if Installation.find().torch_npu else None
+
+
+def series(version: str) -> tuple[int, ...]:
+    """The major and minor number of a version."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def _package(name: str) -> Package | None:
+    try:
+        distribution = importlib.metadata.distribution(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return Package(distribution.version, Path(str(distribution.locate_file(name))))

@@ -1,0 +1,33 @@
+"""Keeps a restarted job from reading what an earlier attempt left in the launcher's store."""
+
+import sys
+import time
+import uuid
+from typing import Any
+
+
+def fresh_store(store: Any, rank: int, size: int) -> Any:
+    """A part of `store` that no earlier group has used. Every rank must call this.
+
+    Hosts count restarts differently, and any fixed key may be stale. So each rank leaves a random
+    name, under which rank 0 answers with its own, until that rank confirms.
+    """
+    name = prefix = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"npu/asks/{rank}", name)
+        prefix = store.get(f"npu/answer/{name}").decode()
+        store.set(f"{prefix}/confirms/{rank}", "")
+    pending = set(range(1, size)) if rank == 0 else set()
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while pending:
+        for peer in sorted(pending):
+            # In this order, because a rank that has confirmed may ask again, for another group.
+            asker = store.get(f"npu/asks/{peer}").decode()
+            if store.check([f"{prefix}/confirms/{peer}"]):
+                pending.remove(peer)
+            else:
+                store.set(f"npu/answer/{asker}", prefix)
+        if pending and time.monotonic() > deadline:
+            raise TimeoutError(f"Ranks {sorted(pending)} did not join within {store.timeout}.")
+        time.sleep(0.005)
+    return sys.modules["torch"].distributed.PrefixStore(prefix, store)

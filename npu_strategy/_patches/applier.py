@@ -1,0 +1,149 @@
+"""The one way in which we change another library: a table of functions to wrap."""
+
+import functools
+import importlib
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from npu_strategy import _triggers
+from npu_strategy.errors import NPUUnavailableError
+
+#: The function that a patch replaces.
+Stock = Callable[..., Any]
+
+_tables: list["Table"] = []
+
+
+@dataclass(frozen=True)
+class Patch:
+    module: str
+    #: The function's path within the module, such as ``"Trainer.__init__"``.
+    path: str
+    #: It is called in the function's place, with that function as its first argument.
+    wrapper: Callable[..., Any]
+    #: If `path` leads to a dict of functions, the key of this one.
+    key: type | None = None
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}" + (f"[{self.key.__name__}]" if self.key else "")
+
+    def find(self) -> Any:
+        found: Any = functools.reduce(getattr, self.path.split("."), sys.modules[self.module])
+        return found[self.key] if self.key else found
+
+    def problem(self) -> str | None:
+        """Why the wrapper cannot take the function's place. This imports the module."""
+        try:
+            if self.module not in sys.modules:
+                importlib.import_module(self.module)
+            stock = self.find()
+        except (ImportError, AttributeError, KeyError):
+            return "is missing"
+        return None if _fits(self.wrapper, stock) else "takes other arguments"
+
+
+@dataclass(eq=False)
+class Table:
+    """The patches to one library. Applying them never raises: `check` says what did not fit."""
+
+    #: The top-level module, whose version an error names.
+    library: str
+    patches: Sequence[Patch]
+    #: False while the job has not asked for us. A wrapper that then turns out not to fit, when it
+    #: is called, gives way to the stock function.
+    is_asked_for: Callable[[], bool] = lambda: True
+    applied: set[Patch] = field(default_factory=set, init=False)
+    _is_watching: bool = field(default=False, init=False)
+
+    def __post_init__(self) -> None:
+        _tables.append(self)
+
+    def apply(self) -> None:
+        """Make each patch as soon as its module is loaded, before another imports it by name."""
+        if not self._is_watching:
+            self._is_watching = True
+            for patch in self.patches:
+                _triggers.after_import(patch.module, functools.partial(self._wrap, patch))
+
+    def check(self) -> None:
+        pending = [patch for patch in self.patches if patch not in self.applied]
+        if problems := [f"{patch} {problem}" for patch in pending if (problem := patch.problem())]:
+            raise incompatible(self.library, "; ".join(problems))
+
+    def require(self) -> None:
+        """Make all the patches, or raise and make none."""
+        self.check()
+        self.apply()
+
+    def _wrap(self, patch: Patch) -> None:
+        if patch.problem():
+            return
+        stock = patch.find()
+
+        @functools.wraps(stock)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return patch.wrapper(stock, *args, **kwargs)
+            except (AttributeError, ImportError, TypeError) as error:
+                if not _shows_a_misfit(error, stock):
+                    raise
+                if self.is_asked_for():
+                    raise incompatible(self.library, f"our patch to {patch}: {error}") from error
+            return stock(*args, **kwargs)
+
+        *parents, name = patch.path.split(".")
+        owner = functools.reduce(getattr, parents, sys.modules[patch.module])
+        if patch.key:
+            getattr(owner, name)[patch.key] = patched
+        else:
+            setattr(owner, name, patched)
+        self.applied.add(patch)
+
+
+def report() -> list[dict[str, str]]:
+    """The state of each patch in the tables that this process has loaded."""
+    rows = []
+    for table in _tables:
+        for patch in table.patches:
+            problem = patch.problem()
+            state = "applied" if patch in table.applied else problem or "applied when needed"
+            rows.append({"library": table.library, "target": str(patch), "state": state})
+    return rows
+
+
+def version_of(library: str) -> str:
+    return str(getattr(sys.modules[library], "__version__", "of unknown version"))
+
+
+def incompatible(library: str, cause: str) -> NPUUnavailableError:
+    return NPUUnavailableError(
+        f"npu_strategy cannot use NPUs with {library} {version_of(library)}: {cause}. Install a "
+        f"release of {library} that it supports, or upgrade or reinstall npu-strategy."
+    )
+
+
+def _fits(wrapper: Callable[..., Any], stock: Stock) -> bool:
+    """Whether the wrapper accepts a call with all of the stock function's arguments."""
+    try:
+        spec = inspect.getfullargspec(inspect.unwrap(stock))
+    except TypeError:  # A function written in C may have no signature.
+        return True
+    signature = inspect.signature(wrapper)
+    bind = signature.bind_partial if spec.varargs else signature.bind
+    try:
+        bind(stock, *spec.args, **dict.fromkeys(spec.kwonlyargs))
+    except TypeError:
+        return False
+    return True
+
+
+def _shows_a_misfit(error: Exception, stock: Stock) -> bool:
+    """Whether the wrapper could not be called that way, or missed a name that it relies on."""
+    frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, TypeError):
+        return len(frames) == 1
+    return getattr(stock, "__code__", None) not in frames

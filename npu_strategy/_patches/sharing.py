@@ -1,0 +1,135 @@
+"""Teaches ``multiprocessing`` to send NPU tensors, once the process is attached."""
+
+import itertools
+import pickle
+import threading
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from npu_strategy import _C, _runtime, _tree, ipc
+from npu_strategy._patches.applier import Patch, Stock, Table
+
+# How many members of a message `put` looks at, in search of tensors.
+_MOST_INSPECTED = 4096
+# The threads of these modules pickle what other threads have handed to them.
+_PICKLING_LATER = ("multiprocessing.queues", "multiprocessing.pool")
+_SHAREABLE = (torch.Tensor, torch.nn.Parameter)
+
+_feeder = threading.local()
+
+
+def _reduce(stock: Stock, tensor: torch.Tensor) -> Any:
+    if tensor.device.type != "npu":
+        return stock(tensor)
+    if (handle := getattr(_feeder, "handles", {}).pop(id(tensor), None)) is None:
+        target = getattr(threading.current_thread(), "_target", None)
+        if getattr(target, "__module__", None) in _PICKLING_LATER:
+            # The sender's stream is not known here, so wait for all of them.
+            _runtime.npu().set_device(tensor.device)
+            _runtime.npu().synchronize(tensor.device)
+        if (handle := _handle_of(tensor)) is None:
+            return stock(tensor)
+    # A loader's last batches outlive the worker that made them, and its memory does not.
+    return (ipc.open_copy if _in_worker() else ipc.Handle.open), (handle,)
+
+
+def _reduce_storage(stock: Stock, storage: torch.UntypedStorage) -> Any:
+    if storage.device.type == "npu":
+        raise RuntimeError(
+            "Cannot share a bare NPU storage, or an NPU tensor of a subclass other than Parameter. "
+            "Send tensor.as_subclass(torch.Tensor)."
+        )
+    return stock(storage)
+
+
+def _handle_of(tensor: torch.Tensor) -> Any:
+    """A handle of the tensor, or None if only torch_npu's own mechanism can send it."""
+    try:
+        return ipc.share(tensor)
+    except ipc.UnmovableError as error:
+        if _in_worker():
+            copy = ipc.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            return ipc.share(copy.copy_(tensor.detach()).requires_grad_(tensor.requires_grad))
+        if error.expandable:
+            return None
+        raise
+
+
+def _in_worker() -> bool:
+    return torch.utils.data.get_worker_info() is not None
+
+
+def _share_first(stock: Stock, queue: object, obj: object, *args: Any, **kwargs: Any) -> Any:
+    """A queue pickles later, on a thread that knows nothing of the caller's streams."""
+    leaves = itertools.islice(_tree.leaves(obj), _MOST_INSPECTED if _C.started() else 0)
+    tensors = {id(t): t for t in leaves if type(t) in _SHAREABLE and t.device.type == "npu"}
+    if not tensors:
+        return stock(queue, obj, *args, **kwargs)
+    message = _Message(obj, tensors)
+    try:
+        for identity, tensor in tensors.items():
+            if handle := _handle_of(tensor):
+                message.handles[identity] = handle
+        return stock(queue, message, *args, **kwargs)
+    except BaseException:
+        message.revoke_unsent()
+        raise
+
+
+class _Message:
+    """An object whose tensors are shared already. It is unpickled as the object itself."""
+
+    def __init__(self, obj: object, tensors: dict[int, torch.Tensor]) -> None:
+        self._obj = obj
+        self._tensors = tensors  # keeps their ids from being reused
+        self.handles: dict[int, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _feeder.handles = dict(self.handles)
+        try:
+            pickled = bytes(ForkingPickler.dumps(self._obj))
+            self.handles = _feeder.handles
+            return pickle.loads, (pickled,)
+        finally:
+            del _feeder.handles
+            self.revoke_unsent()
+
+    def revoke_unsent(self) -> None:
+        for handle in self.handles.values():
+            handle.revoke()
+
+
+def _is_shared(stock: Stock, storage: torch.UntypedStorage) -> bool:
+    """Older versions of torch count no device's memory as shared but CUDA's."""
+    return storage.device.type == "npu" or bool(stock(storage))
+
+
+def _collect(stock: Stock) -> None:
+    ipc.collect()
+    stock()
+
+
+def _record_stream(stock: Stock, tensor: torch.Tensor, s: Any) -> None:
+    """A loader's buffer belongs to no allocator, so the loader itself must learn of the stream."""
+    stock(tensor, s)
+    memory = ipc.known_memory(tensor.untyped_storage()) if torch._C._has_storage(tensor) else None
+    if memory is not None and memory.streams is not None:
+        memory.streams.append(_runtime.checked_stream(s))
+
+
+_REDUCERS = ("multiprocessing.reduction", "ForkingPickler._extra_reducers")
+TABLE = Table(
+    "torch",
+    [
+        *(Patch(*_REDUCERS, _reduce, key=kind) for kind in _SHAREABLE),
+        Patch(*_REDUCERS, _reduce_storage, key=torch.UntypedStorage),
+        Patch("multiprocessing.queues", "Queue.put", _share_first),
+        Patch("multiprocessing.queues", "JoinableQueue.put", _share_first),
+        Patch("torch", "UntypedStorage.is_shared", _is_shared),
+        Patch("torch", "npu.ipc_collect", _collect),
+    ],
+)
+# The first device loader applies this, so that other jobs do not pay for it on every call.
+LOADER_TABLE = Table("torch", [Patch("torch", "Tensor.record_stream", _record_stream)])

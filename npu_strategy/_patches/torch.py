@@ -1,0 +1,32 @@
+"""The patches to torch, and what applies them when a process is attached."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from npu_strategy import _env, _runtime
+from npu_strategy._backend import fresh_store
+from npu_strategy._patches.applier import Patch, Stock, Table
+
+
+def install() -> None:
+    from npu_strategy._patches import sharing
+
+    TABLE.require()
+    sharing.TABLE.require()
+    if not _runtime.torch_npu():
+        from npu_strategy._patches import sim
+
+        sim.install()
+
+
+def _hide_earlier_attempts(stock: Stock, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    """torchrun's store outlives a restart, and torch_npu would find a dead rank's address in it."""
+    found: Iterator[Any] = stock(*args, **kwargs)
+    if _env.is_on("TORCHELASTIC_USE_AGENT_STORE") and _runtime.distributed.has_hccl_defaults():
+        return ((fresh_store(store, rank, size), rank, size) for store, rank, size in found)
+    return found
+
+
+TABLE = Table(
+    "torch", [Patch("torch.distributed.distributed_c10d", "rendezvous", _hide_earlier_attempts)]
+)

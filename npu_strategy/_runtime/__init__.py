@@ -1,0 +1,38 @@
+"""Chooses the backend once per process, takes it through its life cycle, and offers its device.
+
+Code above this package never asks which backend it got: it probes :func:`capabilities`. Importing
+the package imports neither torch nor the configuration's dependencies.
+"""
+
+from npu_strategy._backend import npu, torch_npu
+from npu_strategy._runtime import distributed
+from npu_strategy._runtime.cann import find_cann
+from npu_strategy._runtime.chooser import check, check_enabled, choose
+from npu_strategy._runtime.device import (
+    all_in_plain_format,
+    capabilities,
+    checked_stream,
+    current_stream,
+    describe,
+    device_count,
+    empty_cache,
+    host_addresses,
+    in_plain_format,
+    npu_index,
+    open_device,
+    profile,
+    profiler,
+    raw_stream,
+)
+from npu_strategy._runtime.lifecycle import (
+    Exit,
+    at_exit,
+    attach,
+    configure,
+    is_asked_for,
+    is_available,
+    is_started,
+    prepare,
+    require,
+    start,
+)

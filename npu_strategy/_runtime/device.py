@@ -1,0 +1,164 @@
+"""What the layers above ask of the device, whoever provides it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from npu_strategy._backend import npu, torch_npu
+from npu_strategy._runtime import lifecycle
+
+if TYPE_CHECKING:
+    import torch
+    from torch.types import Device
+
+# NCHW, NHWC, ND and NCDHW. The others are tiled and padded.
+_PLAIN_FORMATS = (0, 1, 2, 30)
+_ND_FORMAT = 2
+
+# Stream objects, by device and by torch_npu's identity for them. Raw handles are never kept.
+_streams: dict[int, dict[object, Any]] = {}
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    #: Host code can reach device memory, through :func:`host_addresses`.
+    host_kernels: bool
+    hccl: bool
+    bfloat16: bool
+
+
+def device_count() -> int:
+    return int(npu().device_count()) if lifecycle.is_available() else 0
+
+
+def describe() -> str:
+    """What the NPUs are, for a log or a report. It says so if they are simulated."""
+    lifecycle.require()
+    return lifecycle.prepare().describe()
+
+
+def capabilities() -> Capabilities:
+    from npu_strategy import _C
+
+    lifecycle.start()
+    return Capabilities(
+        host_kernels=hasattr(sys.modules["torch"].ops.npu_strategy, "host_addresses"),
+        hccl=_C.has_function("HcclCommInitAll"),
+        bfloat16=npu().is_bf16_supported(),
+    )
+
+
+def npu_index(device: Device) -> int:
+    """The index of a visible NPU. None, and an ``npu`` with no index, mean the current one."""
+    parse = sys.modules["torch"].device
+    given: Any = device
+    if isinstance(given, str | parse):
+        if parse(given).type != "npu":
+            raise ValueError(f"Expected an NPU, not {given}.")
+        given = parse(given).index
+    if given is None:
+        return int(npu().current_device())
+    if isinstance(given, bool) or not hasattr(given, "__index__"):
+        raise TypeError(f"A device is an index, a string or a torch.device, not {given!r}.")
+    index, count = operator.index(given), npu().device_count()
+    if not 0 <= index < count:
+        raise RuntimeError(f"There is no npu:{index}: this process sees npu:0 to npu:{count - 1}.")
+    return index
+
+
+def current_stream(device: int) -> Any:
+    """The device's current ``torch.npu.Stream``."""
+    # torch_npu takes far longer to make the object than to say which stream is current.
+    which = torch_npu() and torch_npu()._C._npu_getCurrentStream
+    if which and device in _streams and (known := _streams[device].get(which(device))):
+        return known
+    with npu().device(device):
+        stream = npu().current_stream(device)
+    if which:
+        _streams.setdefault(device, {})[which(device)] = stream
+    return stream
+
+
+@functools.cache
+def open_device(device: int) -> None:
+    """Have torch open the device in full. Call this before anything else opens it.
+
+    torch_npu creates a device's streams only while it is current. Until then asking for one fails,
+    and if the device is open, any backward pass aborts the process.
+    """
+    current_stream(device)
+
+
+def empty_cache() -> None:
+    """Return cached device memory, without starting a device for the purpose."""
+    if lifecycle.is_started():
+        npu().empty_cache()
+
+
+def checked_stream(stream: object) -> Any:
+    """The ``torch.npu.Stream`` that `stream` is or stands for."""
+    if not isinstance(stream, sys.modules["torch"].Stream) or stream.device.type != "npu":
+        raise TypeError(f"Expected a torch.npu.Stream, not {stream!r}.")
+    if hasattr(type(stream), "npu_stream"):
+        return stream
+    names = ("stream_id", "device_index", "device_type")
+    return npu().Stream(**{name: getattr(stream, name) for name in names})
+
+
+def raw_stream(stream: Any) -> int:
+    """The ACL handle of a ``torch.npu.Stream``. Read it just before each submission.
+
+    Reading it empties torch_npu's task queue, but only that of the current device.
+    """
+    with npu().device(stream.device_index):
+        handle = int(stream.npu_stream)
+    if handle == 0:
+        raise RuntimeError(
+            f"Work queued earlier on npu:{stream.device_index} has failed. "
+            "Set ASCEND_LAUNCH_BLOCKING=1 to see the error where it happens."
+        )
+    return handle
+
+
+def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself if address and strides describe its bytes, else a copy where they do."""
+    if tensor.device.type != "npu" or all_in_plain_format([tensor]):
+        return tensor
+    converted: torch.Tensor = torch_npu().npu_format_cast(tensor, _ND_FORMAT)
+    return converted
+
+
+def all_in_plain_format(tensors: Sequence[torch.Tensor]) -> bool:
+    """Whether :func:`in_plain_format` would return each of these NPU tensors as it is."""
+    if not torch_npu():
+        return True
+    # The bare operator costs a third of what torch_npu's wrappers around it do.
+    format_of = sys.modules["torch"].ops.npu.get_npu_format.default._op
+    return set(map(format_of, tensors)).issubset(_PLAIN_FORMATS)
+
+
+def host_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Wait for the tensors' current streams, and return where the host finds their first elements.
+
+    Needs the capability ``host_kernels``. Allocate outputs first: queued work may use new memory.
+    """
+    addresses: list[int] = sys.modules["torch"].ops.npu_strategy.host_addresses(tensors)
+    return addresses
+
+
+def profiler() -> Any:
+    """``torch_npu.profiler``, or without torch_npu ``torch.profiler``, which it mirrors."""
+    return importlib.import_module("torch_npu.profiler" if torch_npu() else "torch.profiler")
+
+
+def profile(schedule: Mapping[str, int] | None, *, host: bool = True, **options: Any) -> Any:
+    """A profile of the device and, if `host`, of the host. torch's own sees only the host."""
+    activities = lifecycle.prepare().profiler_activities(profiler().ProfilerActivity, host=host)
+    steps = profiler().schedule(**schedule) if schedule else None
+    return profiler().profile(activities=activities, schedule=steps, **options)

@@ -1,0 +1,269 @@
+"""The life of a process that uses NPUs, from its configuration to its exit.
+
+The phase advances only when a step has succeeded, so a call that failed can be made again.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import enum
+import os
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from npu_strategy import _env, _triggers
+from npu_strategy._backend import Backend, Installation, npu, torch_npu
+from npu_strategy._runtime.chooser import USE_THE_SIMULATOR, check, choose
+from npu_strategy.errors import ConfigError, NPUUnavailableError
+
+if TYPE_CHECKING:
+    from npu_strategy._config import Config, Source
+
+
+class Phase(enum.IntEnum):
+    NEW = enum.auto()
+    #: The backend is chosen, and torch may be imported. Probing for NPUs goes no further.
+    PREPARED = enum.auto()
+    #: ``torch.npu`` exists, and starting it will start the core and the chosen allocator too.
+    REGISTERED = enum.auto()
+    #: torch is patched.
+    ATTACHED = enum.auto()
+
+
+class Exit(enum.IntEnum):
+    """The steps of the exit, in order. Each may still need what a later one releases."""
+
+    QUEUED_WORK = enum.auto()
+    PROCESS_GROUP = enum.auto()
+    SHARED_MEMORY = enum.auto()
+    COMMUNICATORS = enum.auto()
+    EVENTS = enum.auto()
+
+
+@dataclass
+class _State:
+    phase: Phase = Phase.NEW
+    backend: Backend | None = None
+    #: The user's line that started the device. That is no phase, since torch decides when it is.
+    started_by: str | None = None
+
+
+_state = _State()
+_exit_steps: dict[Exit, Callable[[], object]] = {}
+_lock = threading.RLock()
+
+
+def configure(source: Source) -> Config:
+    """Apply a configuration to this process and to every process that it starts.
+
+    Args:
+        source: The path of a YAML file, the name of a preset such as ``"sim"``, or a mapping.
+
+    Returns:
+        The settings in force.
+
+    Raises:
+        ConfigError: The settings are invalid, or the device has already started with others.
+        NPUUnavailableError: This machine lacks something that the chosen runtime needs.
+    """
+    from npu_strategy import _config
+
+    with _lock:
+        wanted = _config.preview(source).config
+        if reason := _reason_it_is_too_late():
+            if wanted == _config.current():
+                return _config.current()
+            raise ConfigError(
+                f"It is too late to change the NPU configuration: {reason}. Call "
+                "npu_strategy.configure() earlier, or set NPU_STRATEGY_CONFIG."
+            )
+        _check_runtime_can_change_to(wanted.runtime)
+        check(choose(wanted.runtime))
+        _config.activate(source)
+    if "torch" in sys.modules:
+        attach(late=True)
+    return _config.current()
+
+
+def is_asked_for() -> bool:
+    """Whether this job has named a configuration, or has used an NPU through this package."""
+    return bool(_env.config_name()) or _state.phase > Phase.PREPARED
+
+
+def is_started() -> bool:
+    return _state.phase > Phase.PREPARED and npu().is_initialized()
+
+
+def prepare() -> Backend:
+    """The backend, which the first call chooses, checks and prepares."""
+    _advance(Phase.PREPARED, _choose_backend)
+    assert _state.backend is not None
+    return _state.backend
+
+
+def attach(*, late: bool = False) -> None:
+    """Make ``torch.npu`` exist, and join the core and our patches to it. This starts no device."""
+    if _state.phase < Phase.ATTACHED:
+        _import_torch()
+        _advance(Phase.REGISTERED, lambda: _register(late))
+        _advance(Phase.ATTACHED, _finish_attaching)
+
+
+def is_available() -> bool:
+    """Whether an NPU can be used. Asking attaches, and may raise, only under a named config."""
+    if _env.config_name() and not _env.is_on(_env.DISABLE):
+        attach()
+    elif Installation.find().torch_npu is None:
+        return False
+    try:
+        _import_torch()
+        _check_devices()
+    except (NPUUnavailableError, ImportError):
+        return False
+    return True
+
+
+def require() -> None:
+    """Attach, and raise :class:`NPUUnavailableError` unless this process can use an NPU."""
+    attach()
+    _check_devices()
+
+
+def start() -> None:
+    """Initialise the device, unless that has been done."""
+    attach()
+    if _state.started_by is None or not sys.modules["npu_strategy._C"].started():
+        _check_devices()
+        try:
+            npu().init()
+        except Exception as error:
+            # torch_npu buries what _on_device_start raises under an error of its own.
+            if isinstance(error.__context__, ConfigError):
+                raise error.__context__ from None
+            raise
+
+
+def at_exit(step: Exit, action: Callable[[], object]) -> None:
+    """Make `action` that step of the exit. It runs only in a process that has attached."""
+    _exit_steps[step] = action
+
+
+def _advance(phase: Phase, step: Callable[[], object]) -> None:
+    with _lock:
+        if _state.phase < phase:
+            step()
+            _state.phase = phase
+
+
+def _choose_backend() -> None:
+    from npu_strategy import _config
+
+    backend = choose(_config.current().runtime)
+    check(backend)
+    backend.prepare()
+    _state.backend = backend
+
+
+def _import_torch() -> None:
+    """Call this without our lock, which a thread that holds torch's import lock will want."""
+    prepare()
+    import torch  # noqa: F401
+
+    if Installation.find().torch_npu:
+        import torch_npu  # noqa: F401
+
+
+def _register(late: bool) -> None:
+    from npu_strategy import _C
+
+    backend = prepare()
+    acl, hccl = backend.libraries()
+    try:
+        _C.load(str(acl), str(hccl), "libascend_hal.so")
+    except _C.CannError as error:
+        raise NPUUnavailableError(str(error)) from None
+    backend.attach(_on_device_start, late=late)
+    at_exit(Exit.QUEUED_WORK, backend.finish)
+    # torch_npu has registered its handler by now, so ours runs before that one finalises CANN.
+    atexit.register(_exit)
+
+
+def _finish_attaching() -> None:
+    from npu_strategy import _config
+    from npu_strategy._backend import allocator
+
+    allocator.prepare(_config.current().allocator)
+    for step in _triggers.on_attach:
+        step()
+
+
+def _on_device_start() -> None:
+    from npu_strategy import _C, _config
+    from npu_strategy._backend import allocator
+
+    _C.start()
+    allocator.apply(_config.current())
+    _state.started_by = _users_line()
+
+
+def _exit() -> None:
+    # The stack runs its callbacks last to first, and goes on after one has raised.
+    with contextlib.ExitStack() as stack:
+        for step in sorted(_exit_steps, reverse=True):
+            stack.callback(_exit_steps[step])
+
+
+def _check_devices() -> None:
+    # torch_npu notices only the forks that multiprocessing makes.
+    core = sys.modules.get("npu_strategy._C")
+    if npu()._is_in_bad_fork() or (core and core.in_bad_fork()):
+        raise NPUUnavailableError(
+            "This process was forked after its parent had started the NPU, and CANN does not "
+            "survive a fork. Use the 'spawn' start method, or fork before using the device."
+        )
+    if npu().device_count() == 0:
+        raise NPUUnavailableError(_explain_no_devices())
+
+
+def _users_line() -> str:
+    """The innermost call that is in neither torch nor this package."""
+    frame = sys._getframe()
+    skipped = ("torch", "torch_npu", "npu_strategy", "importlib", "contextlib")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+
+
+def _reason_it_is_too_late() -> str | None:
+    if _state.started_by:
+        return f"the device was started by {_state.started_by}"
+    if torch_npu() and torch_npu().npu.is_initialized():
+        return "earlier code has started the device through torch_npu"
+    if _state.backend and _state.backend.has_read_settings():
+        return "a query such as torch.npu.is_available() has made the runtime read its settings"
+    return None
+
+
+def _check_runtime_can_change_to(runtime: str) -> None:
+    loaded = _state.backend.runtime if _state.backend else "ascend" if torch_npu() else runtime
+    if loaded != runtime:
+        raise ConfigError(
+            f"It is too late to choose runtime {runtime!r}: importing torch has loaded {loaded!r}. "
+            "Call npu_strategy.configure() before that import, or set NPU_STRATEGY_CONFIG."
+        )
+
+
+def _explain_no_devices() -> str:
+    if (mask := os.environ.get(_env.MASK)) is not None:
+        return (
+            f"No NPU is visible with {_env.MASK}={mask!r}. It must list ids of this "
+            "machine's devices in ascending order, without spaces."
+        )
+    return (
+        "No NPU is visible, although CANN and torch_npu are installed. Check `npu-smi info` and, "
+        f"in a container, that /dev/davinci* and the driver are mounted. {USE_THE_SIMULATOR}"
+    )

@@ -1,0 +1,98 @@
+"""The simulated runtime, under the real torch_npu if that is installed, else under our device."""
+
+import importlib.util
+import warnings
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from npu_strategy import _build, _config
+from npu_strategy._backend import Backend, Installation, Problem, series
+from npu_strategy._backend.parts import allocator_shim
+from npu_strategy._sim import libraries
+
+# The built-in device compiles against torch's private C++ interfaces.
+_OLDEST = "2.13"
+
+
+def choose() -> "Vendor | BuiltIn":
+    return Vendor() if Installation.find().torch_npu else BuiltIn()
+
+
+class _Simulated(Backend):
+    runtime = "sim"
+
+    def parts(self, *, distributed: bool = False) -> list[_build.Part]:
+        """What it compiles on first use, with what a process group needs if `distributed`."""
+        raise NotImplementedError
+
+    def problems(self) -> list[Problem]:
+        return Installation.find().problems()
+
+    def prepare(self) -> None:
+        # A failure in the middle of `import torch` could not be retried, so build before it.
+        for part in self.parts():
+            _build.build(part)
+        libraries.load_simulator()
+
+    def libraries(self) -> tuple[Path, Path]:
+        directory = libraries.SIMULATOR_DIRECTORY
+        return directory / "libacl_rt.so", directory / "libhccl.so"
+
+    def describe(self) -> str:
+        return f"simulated {_config.current().sim.chip} ({self.title})"
+
+    def has_read_settings(self) -> bool:
+        return bool(libraries.load_simulator().npusimSettingsRead())
+
+    def profiler_activities(self, kinds: Any, *, host: bool) -> list[Any]:
+        warnings.warn(
+            "The simulator has no device profiler. This trace holds the host's times, which say "
+            "nothing of an NPU's.",
+            stacklevel=1,
+        )
+        return [kinds.CPU]
+
+
+class Vendor(_Simulated):
+    title = "torch_npu on the simulator"
+
+    def parts(self, *, distributed: bool = False) -> list[_build.Part]:
+        shim = [] if _config.current().allocator.kind == "caching" else [allocator_shim()]
+        return [libraries.vendor_kernels(), *shim]
+
+    def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
+        from npu_strategy._sim import vendor
+
+        vendor.install_simulated_kernels()
+        super().attach(on_start, late=late)
+
+
+class BuiltIn(_Simulated):
+    title = "the built-in device on the simulator"
+
+    def parts(self, *, distributed: bool = False) -> list[_build.Part]:
+        return [libraries.builtin_device(), *([libraries.process_group()] if distributed else [])]
+
+    def problems(self) -> list[Problem]:
+        torch = Installation.find().torch
+        if torch is None or torch.series >= series(_OLDEST):
+            return super().problems()
+        cause = f"The built-in device needs torch {_OLDEST} or newer, and this is {torch.version}."
+        fix = "Upgrade torch, or install the matching torch-npu, which runs on the simulator too."
+        return [Problem(cause, fix)]
+
+    def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
+        from npu_strategy._sim import builtin
+
+        builtin.register(on_start, after_other_work=late)
+
+    def finish(self) -> None:
+        from npu_strategy._sim.builtin import distributed
+
+        distributed.finish_queued_work()
+
+    def stand_in(self) -> ModuleSpec | None:
+        source = Path(__file__).parent / "builtin" / "torch_npu_stand_in.py"
+        return importlib.util.spec_from_file_location("torch_npu", source)

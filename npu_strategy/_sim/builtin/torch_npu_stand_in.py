@@ -1,0 +1,41 @@
+"""What ``import torch_npu`` gives in the built-in lane.
+
+Scripts written for Ascend import it, and Accelerate and transformers see no NPU without it.
+"""
+
+import sys
+from typing import NoReturn
+
+import torch
+
+from npu_strategy._sim.builtin import module as npu
+
+__version__ = torch.__version__.partition("+")[0]
+
+sys.modules.update({"torch_npu.npu": npu, "torch_npu.npu.amp": npu.amp})
+
+_ADVICE = (
+    "{} needs the real torch_npu, and this is the simulator's stand-in. "
+    "Install torch-npu: it runs on the simulator too."
+)
+
+
+class _NoSubmodules:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name.startswith("torch_npu."):
+            raise ModuleNotFoundError(_ADVICE.format(name), name=name)
+
+
+__path__: list[str] = []
+sys.meta_path.append(_NoSubmodules())
+
+
+def __getattr__(name: str) -> object:
+    # transformers imports Ascend's operators whether or not it will call them.
+    if not name.startswith("npu_"):
+        raise AttributeError(_ADVICE.format(f"torch_npu.{name}"))
+
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError(f"torch_npu.{name} exists only on Ascend hardware.")
+
+    return refuse

@@ -1,0 +1,68 @@
+"""The one way to walk the containers that batches, outputs and checkpoints are made of."""
+
+import copy
+import dataclasses
+from collections import UserList, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """`value` with each tensor replaced. A container with no changed member is not copied."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    before = dict(_members(value) or ())
+    after = {key: map_tensors(function, member) for key, member in before.items()}
+    return value if all(after[key] is before[key] for key in before) else _rebuild(value, after)
+
+
+def leaves(value: Any, _within: tuple[int, ...] = ()) -> Iterator[Any]:
+    """All that is no container, depth first. A container that holds itself is entered once."""
+    if (members := _members(value)) is None:
+        yield value
+    elif id(value) not in _within:
+        for _, member in members:
+            yield from leaves(member, (*_within, id(value)))
+
+
+def _members(value: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The members of a container by key, position or name. None for anything else."""
+    if isinstance(value, (int, float, str, torch.Tensor, torch.Size, type)):
+        return None
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (list, tuple, deque, UserList)):
+        return enumerate(value)
+    if isinstance(value, SimpleNamespace):
+        return vars(value).items()
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return ((name, getattr(value, name)) for name in names if hasattr(value, name))
+    return None
+
+
+def _rebuild(like: Any, members: dict[Any, Any]) -> Any:
+    """A new container of the same type as `like`, which is not changed."""
+    if isinstance(like, tuple):
+        return getattr(like, "_make", type(like))(list(members.values()))
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return type(like)(members)  # type: ignore[call-arg]
+    # A copy keeps what is not a member, such as the module versions in a state dict's `_metadata`.
+    result = copy.copy(like)
+    if isinstance(like, Mapping) and _shares_items(result, like):
+        return type(like)(members)  # type: ignore[call-arg]
+    by_key = isinstance(like, (Mapping, list, deque, UserList))
+    for key, member in members.items():
+        (type(like).__setitem__ if by_key else object.__setattr__)(result, key, member)
+    return result
+
+
+def _shares_items(copied: Any, original: Any) -> bool:
+    """Whether a mapping keeps its items in a dict that a shallow copy did not duplicate."""
+    return not isinstance(original, dict) and any(
+        isinstance(inner, dict) and inner is getattr(copied, name, None)
+        for name, inner in getattr(original, "__dict__", {}).items()
+    )

@@ -1,0 +1,110 @@
+"""Turning tensors into plain runs of device bytes, and back.
+
+Lists are examined with ``map`` over torch's own methods: for a model's parameters, a Python loop
+would cost more than the transfer.
+"""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_strategy import _runtime
+from npu_strategy.comm.arguments import device_at
+
+_placement = attrgetter("device", "layout", "is_nested", "is_quantized")
+_shape_and_dtype = attrgetter("shape", "dtype")
+
+Signature = tuple[tuple[torch.Size, torch.dtype], ...]
+
+
+def on(device: int) -> AbstractContextManager[None]:
+    """Make a device current around operators on its tensors.
+
+    Otherwise torch_npu switches for each operator, and aborts the process if switching back fails.
+    """
+    _runtime.open_device(device)
+    guard: AbstractContextManager[None] = _runtime.npu().device(device)
+    return guard
+
+
+def all_dense_on(tensors: Iterable[Any], device: int) -> bool:
+    try:
+        return set(map(_placement, tensors)) <= {(device_at(device), torch.strided, False, False)}
+    except AttributeError:
+        return False
+
+
+def signature(tensors: Iterable[Tensor]) -> Signature:
+    return tuple(map(_shape_and_dtype, tensors))
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The tensor itself if its bytes, in order, are its values; otherwise such a copy."""
+    return all_plain([tensor])[0]
+
+
+def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`plain` for each of a list of tensors, which are all on one device."""
+    if not tensors:
+        return []
+    # The core refuses a null address, but a view of a freed storage has its offset for one.
+    for view in filter(Tensor.storage_offset, tensors):
+        if view.untyped_storage().nbytes() == 0 and view.numel() > 0:
+            raise ValueError("A tensor has elements but no memory. Was its storage freed?")
+    with on(tensors[0].get_device()):
+        if (
+            all(map(Tensor.is_contiguous, tensors))
+            and not any(map(Tensor.is_conj, tensors))
+            and not any(map(Tensor.is_neg, tensors))
+            and _runtime.all_in_plain_format(tensors)
+        ):
+            return list(tensors)
+        return [
+            _runtime.in_plain_format(t).resolve_conj().resolve_neg().contiguous() for t in tensors
+        ]
+
+
+def addresses(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def allocate(device: int, kinds: Iterable[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
+    with on(device):
+        return [torch.empty(shape, dtype=dtype, device=device_at(device)) for shape, dtype in kinds]
+
+
+def empty_on(device: int, like: Tensor) -> Tensor:
+    return allocate(device, [(like.shape, like.dtype)])[0]
+
+
+def writable_target(target: Tensor, dtype: torch.dtype, sources: Iterable[Tensor]) -> Tensor:
+    """Where to write bytes of `dtype` that are meant for `target`: itself, or a stand-in.
+
+    A stand-in also keeps a target from overwriting `sources` before they have been read.
+    """
+    if target.is_inference() and not torch.is_inference_mode_enabled():
+        raise RuntimeError("An inference tensor cannot be an output outside inference mode.")
+    if (
+        target.dtype == dtype
+        and target.is_contiguous()
+        and not any(_share_a_storage(target, source) for source in sources)
+        and plain(target) is target
+    ):
+        return target
+    return allocate(target.get_device(), [(target.shape, dtype)])[0]
+
+
+def _share_a_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
+
+
+def finish_write(target: Tensor, written: Tensor) -> None:
+    """Complete a write to a `writable_target`, after the launch."""
+    if written is target:
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(written)

@@ -1,0 +1,91 @@
+"""Choosing between HCCL and device copies, and launching a batch on either."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from npu_strategy import _C, _config, _runtime
+
+_TRANSPORTS = ("auto", "hccl", "copy")
+_MAX_COUNT = _C.HCCL_MAX_COUNT
+# The open blocks, oldest first. Those of different threads may end in any order.
+_forced: dict[object, str] = {}
+
+
+@contextlib.contextmanager
+def transport(name: Literal["auto", "hccl", "copy"]) -> Iterator[None]:
+    """Override the config's ``comm.transport`` for a block of code, in every thread."""
+    if name not in _TRANSPORTS:
+        raise ValueError(f"The transport must be 'auto', 'hccl' or 'copy', not {name!r}.")
+    block = object()
+    _forced[block] = name
+    try:
+        yield
+    finally:
+        del _forced[block]
+
+
+def _chosen() -> str:
+    forced = list(_forced.values())
+    return forced[-1] if forced else _config.current().comm.transport
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(
+        f"Collectives use device copies, which make the host wait, because {obstacle}. "
+        "Set 'comm: {transport: copy}' to say that you expect this.",
+        stacklevel=2,
+    )
+
+
+def uses_hccl(devices: Sequence[int]) -> bool:
+    chosen = _chosen()
+    if chosen == "copy" or len(devices) < 2:
+        return False
+    if obstacle := _C.hccl_obstacle(devices):
+        if chosen == "hccl":
+            raise RuntimeError(f"comm.transport is 'hccl', but {obstacle}. Use 'auto' or 'copy'.")
+        _warn_once(obstacle)
+        return False
+    return chosen == "hccl" or _C.worth_a_communicator(devices)
+
+
+def hccl_sum_type(dtype: torch.dtype) -> _C.DataType | None:
+    """What HCCL sums this dtype as, or None if it must be summed from copies."""
+    summed = dtype.to_real() if dtype.is_complex else dtype
+    native = _C.DataType.__members__.get(str(summed).removeprefix("torch."))
+    if native is not None and _C.hccl_can_sum(native):
+        return native
+    if _chosen() == "hccl":
+        raise RuntimeError(
+            f"comm.transport is 'hccl', but HCCL cannot sum {dtype} on this chip. "
+            "Use 'auto', or convert the tensors."
+        )
+    return None
+
+
+def new_batch(devices: Sequence[int]) -> _C.Batch:
+    # Check first: allocating or draining a queue could wait for a collective that has failed.
+    _C.check_healthy(devices)
+    return _C.Batch(devices, _MAX_COUNT)
+
+
+def launch(
+    batch: _C.Batch, *, hccl: bool | None = None, streams: Mapping[int, Any] | None = None
+) -> None:
+    """Enqueue the batch on `streams`, and on the current streams of the other devices."""
+    devices, streams = batch.devices, streams or {}
+    if hccl is None:
+        hccl = batch.crosses_devices and uses_hccl(devices)
+    # Read last of all: reading a handle is what puts torch_npu's queued work ahead of ours.
+    handles = [_runtime.raw_stream(streams.get(d) or _runtime.current_stream(d)) for d in devices]
+    if hccl:
+        _runtime.at_exit(_runtime.Exit.COMMUNICATORS, _C.release_communicators)
+        batch.launch_on_hccl(handles)
+    else:
+        batch.launch_as_copies(handles)

@@ -1,0 +1,224 @@
+"""Tensors into handles, and back."""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.types import Device
+
+from npu_strategy import _C, _runtime
+from npu_strategy.ipc import lifetimes, storages
+from npu_strategy.ipc.lifetimes import InUse
+from npu_strategy.ipc.storages import Memory
+
+HandleError = _C.ipc.HandleError
+
+# By key, offset, size and device, so that views of one storage arrive as views of one storage.
+_received: weakref.WeakValueDictionary[tuple[bytes, int, int, int], Memory]
+_received = weakref.WeakValueDictionary()
+_received_lock = threading.Lock()
+
+
+@dataclass(frozen=True, repr=False)
+class Handle:
+    """A tensor on its way to another process. :func:`share` makes one, and any pickler carries it.
+
+    The producer keeps the memory until the handle has been opened and all who opened it have let
+    go, or until it is revoked.
+    """
+
+    #: None for a storage without bytes.
+    _message: bytes | None
+    _physical_device: int
+    _dtype: torch.dtype
+    _shape: tuple[int, ...]
+    _stride: tuple[int, ...]
+    _offset: int
+    _requires_grad: bool
+    _parameter: bool
+    _conjugate: bool
+    _negative: bool
+
+    def open(self, device: Device = None) -> torch.Tensor:
+        """The tensor, in the producer's memory. The current stream waits for the producer's work.
+
+        Args:
+            device: Where to map it; by default the physical device that it is on. On another device
+                only operators can read it: clone it before copying it to the host.
+
+        Raises:
+            HandleError: The handle is damaged or stale, or its producer has ended.
+        """
+        return self._with_flags(self._opened(device, copy=False))
+
+    def revoke(self) -> None:
+        """In the producer: stop keeping the memory for a first reader. Open tensors stay valid."""
+        if self._message is not None:
+            _C.ipc.revoke(_C.ipc.Handle(self._message))
+
+    def __repr__(self) -> str:
+        return f"<npu_strategy.ipc.Handle of a {self._dtype} tensor of shape {list(self._shape)}>"
+
+    def _opened(self, device: Device, *, copy: bool) -> torch.Tensor:
+        message = None if self._message is None else _C.ipc.Handle(self._message)
+        self._check_fits(message.size if message else 0)
+        _runtime.start()
+        if device is None:
+            index = index_of_physical(message.physical_device if message else self._physical_device)
+        else:
+            index = _runtime.npu_index(device)
+        if message is None:
+            return torch.empty_strided(
+                self._shape, self._stride, dtype=self._dtype, device=torch.device("npu", index)
+            )
+        _runtime.open_device(index)
+        hold = _C.ipc.Hold(message)
+        source = hold if hold.origin is None else _C.ipc.Hold(hold.origin)
+        view = view_of(
+            _memory_of(source, index), self._dtype, self._shape, self._stride, self._offset
+        )
+        if not copy:
+            if hold.pending:
+                hold.block(index, _runtime.raw_stream(_runtime.current_stream(index)))
+            hold.mark_read()
+            return view
+        # The host waits, because a stream that waits for a process that dies takes its device down.
+        hold.synchronize(index)
+        hold.mark_read()
+        copied = view.clone()
+        _runtime.current_stream(index).synchronize()
+        if not source.producer_alive():
+            raise HandleError("A loader's worker ended while its batch was being copied.")
+        return copied
+
+    def _check_fits(self, size: int) -> None:
+        numbers = (*self._shape, *self._stride, self._offset)
+        if len(self._shape) == len(self._stride) and min(numbers) >= 0:
+            last = self._offset + sum(
+                (n - 1) * s for n, s in zip(self._shape, self._stride, strict=True)
+            )
+            if 0 in self._shape or (last + 1) * self._dtype.itemsize <= size:
+                return
+        raise HandleError(
+            "The handle of a shared NPU tensor is damaged: its shape, strides and offset do not "
+            f"fit its {size} bytes."
+        )
+
+    def _with_flags(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._conjugate:
+            tensor = tensor.conj()
+        if self._negative:
+            tensor = torch._neg_view(tensor)
+        if self._parameter:
+            return torch.nn.Parameter(tensor, self._requires_grad)
+        return tensor.requires_grad_() if self._requires_grad else tensor
+
+
+def share(tensor: torch.Tensor) -> Handle:
+    """Offer a tensor to one other process, after the work that its current stream holds now.
+
+    From here on its storage must not be resized.
+    """
+    if not isinstance(tensor, torch.Tensor) or tensor.device.type != "npu":
+        what = f"one on {tensor.device}" if isinstance(tensor, torch.Tensor) else repr(type(tensor))
+        raise TypeError(f"Expected a tensor on an NPU, not {what}.")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            "Sparse, nested and quantized NPU tensors cannot be shared. Send their parts."
+        )
+    if tensor.requires_grad and not tensor.is_leaf:
+        raise RuntimeError(
+            "Cannot share a non-leaf tensor that requires grad, since autograd does not cross "
+            "processes. Send tensor.detach()."
+        )
+    _runtime.start()
+    torch.utils.hooks.warn_if_has_hooks(tensor)
+    device, message = tensor.device.index, None
+    if tensor.untyped_storage().nbytes() > 0:
+        memory = storages.exportable(tensor)
+        stream = _runtime.raw_stream(_runtime.current_stream(device))
+        message = bytes(memory.publish(stream))
+    return Handle(
+        message,
+        _C.ipc.physical_id(device),
+        tensor.dtype,
+        tuple(tensor.shape),
+        tensor.stride(),
+        int(tensor.storage_offset()),
+        tensor.requires_grad,
+        isinstance(tensor, torch.nn.Parameter),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
+
+
+def open_copy(handle: Handle) -> torch.Tensor:
+    """The tensor's values, in this process's own memory."""
+    return handle._with_flags(handle._opened(None, copy=True))
+
+
+def empty(
+    *size: int | Sequence[int], dtype: torch.dtype | None = None, device: Device = None
+) -> torch.Tensor:
+    """Like ``torch.empty``, in memory that is shared without moving under every allocator.
+
+    That memory comes from CANN in steps of 2 MiB, outside the allocator's statistics and limit.
+    """
+    _runtime.start()
+    index = _runtime.npu_index(device)
+    form = torch.empty(*size, dtype=dtype, device="meta")  # type: ignore[arg-type]
+    if form.numel() == 0:
+        return torch.empty(form.shape, dtype=form.dtype, device=torch.device("npu", index))
+    memory = storages.allocate(index, math.prod(form.shape) * form.itemsize)
+    return view_of(memory, form.dtype, form.shape, form.stride())
+
+
+def is_valid(tensor: torch.Tensor) -> bool:
+    """False if the tensor came from a process that has ended, and so has lost its values."""
+    memory = storages.known_memory(tensor.untyped_storage())
+    return memory is None or memory.hold is None or memory.hold.resource.producer_alive()
+
+
+def view_of(
+    memory: Memory, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int], offset: int = 0
+) -> torch.Tensor:
+    storage = memory.storage()
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, stride)
+
+
+def index_of_physical(physical_id: int) -> int:
+    if (index := _C.ipc.device_with_physical_id(physical_id)) < 0:
+        raise HandleError(
+            f"The memory is on the NPU with id {physical_id}, which ASCEND_RT_VISIBLE_DEVICES or "
+            "the configuration's `devices` hides from this process. Make it visible, or send "
+            "ipc.share(tensor) and open that with a device."
+        )
+    return index
+
+
+def _memory_of(hold: _C.ipc.Hold, device: int) -> Memory:
+    if hold.own:
+        kept: Memory = lifetimes.kept_for(hold)
+        if kept.device != device:
+            raise HandleError(
+                f"CANN cannot map this process's own memory on npu:{kept.device} onto "
+                f"npu:{device}. Copy the tensor with .to()."
+            )
+        return kept
+    message = hold.handle
+    identity = hold.key, message.offset, message.size, device
+    with _received_lock:
+        if (memory := _received.get(identity)) is None:
+            try:
+                address = hold.map(device)
+            except HandleError:
+                lifetimes.collect()  # a tensor that was dropped may still have the segment mapped
+                address = hold.map(device)
+            held = InUse(device, hold, address, message.size)
+            memory = _received[identity] = Memory(device, address, message.size, None, hold=held)
+        return memory

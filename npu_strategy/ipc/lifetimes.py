@@ -1,0 +1,174 @@
+"""Keeps shared memory while other processes or queued work may use it, and lets go afterwards.
+
+One background thread does the waiting, so dropping a tensor never blocks.
+"""
+
+import contextlib
+import multiprocessing.util
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from npu_strategy import _C, _runtime
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.02
+# The thread lets what is dropped pile up this far. All of that shares one wait for the device, and
+# a message that comes meanwhile finds its segment still mapped.
+_LINGER_SECONDS, _LINGER_BYTES = 0.01, 256 * 2**20
+# With few messages out, looking at all of them is cheaper than waiting for the thread to do so.
+_FEW_MESSAGES = 32
+
+
+class _Message(NamedTuple):
+    handle: _C.ipc.Handle
+    kept: Any
+    standing: bool
+
+
+class _Backlog:
+    """What has been dropped. `__del__` may interrupt any code, so this takes no lock."""
+
+    def __init__(self) -> None:
+        self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.overflows: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._dropped: deque[tuple[int, object]] = deque()
+        # These two only decide when to wake the thread, so a race on them does no harm.
+        self._addresses: set[int] = set()
+        self._room = _LINGER_BYTES
+
+    def add(self, device: int, resource: object, address: int, size: int) -> None:
+        self._dropped.append((device, resource))
+        self.wakeups.put(None)
+        if address not in self._addresses:
+            self._addresses.add(address)
+            self._room -= size
+            if self._room < 0:
+                self.overflows.put(None)
+
+    def take(self) -> list[tuple[int, object]]:
+        self._addresses, self._room = set(), _LINGER_BYTES
+        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+
+
+# By slot of this process's ledger.
+_sent: dict[int, _Message] = {}
+_sent_lock = threading.Lock()
+_backlog = _Backlog()
+_release_lock = threading.Lock()
+_thread: threading.Thread | None = None
+_exiting = False
+
+
+class InUse(Generic[T]):
+    """A resource that is let go only after all the work that its device has queued by then."""
+
+    def __init__(self, device: int, resource: T, address: int, size: int) -> None:
+        self.device = device
+        self.resource = resource
+        self._extent = address, size
+        watch()
+
+    def __del__(self, backlog: _Backlog = _backlog) -> None:
+        backlog.add(self.device, self.__dict__.pop("resource"), *self._extent)
+
+
+def send(kept: object, publish: Callable[[], _C.ipc.Handle], standing: bool) -> _C.ipc.Handle:
+    """Keep an object for as long as the message that ``publish`` makes is unread or held."""
+    watch()
+    if 0 < len(_sent) <= _FEW_MESSAGES:
+        _forget_released()
+    with _sent_lock:
+        handle = publish()
+        if not _sent:
+            _backlog.wakeups.put(None)
+        _sent[handle.slot] = _Message(handle, kept, standing)
+    return handle
+
+
+def kept_for(hold: _C.ipc.Hold) -> Any:
+    return _sent[hold.handle.slot].kept
+
+
+def revoke_unread() -> None:
+    """Take back every tensor that this process has sent and nobody has opened."""
+    with _sent_lock:
+        for message in _sent.values():
+            if not message.standing:  # A loader revokes its buffers itself.
+                _C.ipc.revoke(message.handle)
+    collect()
+
+
+def collect() -> None:
+    """Release at once what this process has sent or received and nobody needs any longer.
+
+    A background thread does the same within moments. This waits for the devices concerned.
+    """
+    # Letting go of what this process sent to itself can make more of it free.
+    while _C.started() and (_forget_released() | _release_dropped()):
+        pass
+
+
+def watch() -> None:
+    global _thread
+    if _thread is None:
+        with _release_lock:
+            if _thread is None:
+                _thread = threading.Thread(target=_work, name="npu_strategy.ipc", daemon=True)
+                _thread.start()
+                _runtime.at_exit(_runtime.Exit.SHARED_MEMORY, _at_exit)
+
+
+def _forget_released() -> bool:
+    with _sent_lock:
+        released = [_sent.pop(slot) for slot in _C.ipc.collect()]
+    return bool(released)
+
+
+def _release_dropped() -> bool:
+    npu = _runtime.npu()
+    with _release_lock:
+        dropped = _backlog.take()
+        for device in {device for device, _ in dropped}:
+            # A failed device runs nothing more, and keeps its error for the user's next call.
+            with contextlib.suppress(RuntimeError):
+                if threading.current_thread() is _thread:
+                    npu.set_device(device)  # Otherwise the wait would end by opening device 0.
+                npu.synchronize(device)
+        count = len(dropped)
+        dropped.clear()
+    return count > 0
+
+
+def _work() -> None:
+    while True:
+        _await(_backlog.wakeups, _POLL_SECONDS if _sent else None)
+        _await(_backlog.overflows, _LINGER_SECONDS)
+        if _exiting:
+            return
+        _forget_released()
+        _release_dropped()
+
+
+def _await(signals: queue.SimpleQueue[None], timeout: float | None) -> None:
+    with contextlib.suppress(queue.Empty):
+        signals.get(timeout=timeout)
+        while True:
+            signals.get_nowait()
+
+
+def _at_exit() -> None:
+    global _exiting
+    if not _C.started():
+        return
+    if _sent:
+        # This joins the children, which may hold our tensors. Left alone, it could run too late.
+        multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+    _exiting = True
+    _backlog.wakeups.put(None)
+    assert _thread is not None
+    _thread.join(timeout=10)
+    _C.ipc.begin_exit()

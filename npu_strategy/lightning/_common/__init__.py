@@ -1,0 +1,1 @@
+"""What the Trainer's classes and Fabric's have in common. It imports neither."""

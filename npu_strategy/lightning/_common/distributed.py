@@ -1,0 +1,90 @@
+"""What the strategies of one process per NPU have in common, in the Trainer and in Fabric."""
+
+import sys
+import warnings
+from abc import ABC
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from npu_strategy import _runtime, lightning
+from npu_strategy._runtime import distributed
+
+
+# An ABC, as Lightning's strategies are, so that a stock instance can be given our class.
+class OverHccl(ABC):
+    """Comes before a stock multi-process strategy, and makes its process group HCCL's."""
+
+    _namespace: str
+    _process_group_backend: str | None
+    _timeout: timedelta | None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A spawned rank unpickles its strategy, and constructs no Trainer that would do this.
+        lightning.enable(self._namespace)
+        getattr(super(), "__setstate__", vars(self).update)(state)
+
+    def setup_environment(self) -> None:
+        distributed.set_hccl_defaults(self._timeout, one_host=getattr(self, "num_nodes", 1) == 1)
+        if not dist.is_initialized():
+            _runtime.at_exit(_runtime.Exit.PROCESS_GROUP, _destroy_group)
+        super().setup_environment()  # type: ignore[misc]
+        _unbind_group()
+
+    def teardown(self) -> None:
+        super().teardown()  # type: ignore[misc]
+        distributed.unset_hccl_defaults()
+
+    def _setup_distributed(self) -> None:
+        # The model-parallel strategies build a mesh before `setup_environment` returns.
+        super()._setup_distributed()  # type: ignore[misc]
+        _unbind_group()
+
+    def _get_process_group_backend(self) -> str:
+        backend = self._process_group_backend or "hccl"
+        if "hccl" not in backend:
+            raise ValueError(
+                f"`process_group_backend={backend!r}` cannot reach NPUs. Leave it out, or use"
+                " 'npu:hccl,cpu:gloo' to have collectives on CPU tensors too."
+            )
+        return backend
+
+
+def _unbind_group() -> None:
+    """A mesh makes its groups by splitting one that is bound to a device, and HCCL cannot split."""
+    dist.distributed_c10d._get_default_group().bound_device_id = None
+    # The accelerator has made the rank's device current, which is all that this asks for.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
+
+
+def _destroy_group() -> None:
+    # Destroying waits for queued collectives, which after a crash may never be answered.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()
+
+
+def reduce_without_average(stock: Callable[..., Any], value: Any, group: Any, op: Any) -> Any:
+    """Reduce in place, with a mean as a sum and a division: HCCL has no average of its own."""
+    is_mean = op.lower() in ("mean", "avg") if isinstance(op, str) else op == dist.ReduceOp.AVG
+    if not (is_mean and isinstance(value, torch.Tensor) and dist.is_initialized()):
+        return stock(value, group, op)
+    total = stock(value, group, dist.ReduceOp.SUM)
+    return total.copy_(total / dist.get_world_size(group))
+
+
+@contextmanager
+def mesh_on_npus(arguments: dict[str, Any]) -> Iterator[None]:
+    """Hide a `device_mesh` shape from Lightning, which would build it on CUDA; then build it."""
+    if not isinstance(shape := arguments.get("device_mesh"), tuple):
+        yield
+        return
+    del arguments["device_mesh"]
+    try:
+        yield
+    finally:
+        arguments["device_mesh"] = shape
+    arguments["device_mesh"] = dist.device_mesh.init_device_mesh("npu", shape)

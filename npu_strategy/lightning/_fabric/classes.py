@@ -1,0 +1,17 @@
+"""The public classes."""
+
+from .data_parallel import NPUDataParallelStrategy
+from .distributed import NPUDDPStrategy, NPUFSDPStrategy, NPUModelParallelStrategy
+from .plugins import NPUAccelerator, NPUFSDPPrecision, NPUMixedPrecision
+from .single_device import SingleNPUStrategy
+
+__all__ = [
+    "NPUAccelerator",
+    "NPUDDPStrategy",
+    "NPUDataParallelStrategy",
+    "NPUFSDPPrecision",
+    "NPUFSDPStrategy",
+    "NPUMixedPrecision",
+    "NPUModelParallelStrategy",
+    "SingleNPUStrategy",
+]

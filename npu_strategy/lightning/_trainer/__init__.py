@@ -1,0 +1,1 @@
+"""The Trainer's classes. `npu_strategy.lightning` says under which names they are loaded."""

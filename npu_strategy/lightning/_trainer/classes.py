@@ -1,0 +1,21 @@
+"""The public classes."""
+
+from .data_parallel import NPUDataParallelStrategy
+from .data_parallel_forward import NPUDataParallelForwardStrategy
+from .distributed import NPUDDPStrategy, NPUFSDPStrategy, NPUModelParallelStrategy
+from .plugins import NPUAccelerator, NPUFSDPPrecision, NPUMixedPrecision
+from .profiler import NPUProfiler
+from .single_device import SingleNPUStrategy
+
+__all__ = [
+    "NPUAccelerator",
+    "NPUDDPStrategy",
+    "NPUDataParallelForwardStrategy",
+    "NPUDataParallelStrategy",
+    "NPUFSDPPrecision",
+    "NPUFSDPStrategy",
+    "NPUMixedPrecision",
+    "NPUModelParallelStrategy",
+    "NPUProfiler",
+    "SingleNPUStrategy",
+]

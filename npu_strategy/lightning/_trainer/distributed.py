@@ -1,0 +1,106 @@
+"""The Trainer's strategies of one process per NPU: DDP, FSDP and model parallelism."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from npu_strategy import _runtime
+from npu_strategy.lightning._common import checkpoints, distributed
+
+from .upstream import pl
+
+_RANDOM_STATES = "npu_random_state_by_rank"
+_MAY_BE_SHARDED = ("state_dict", "optimizer_states")
+
+
+class MultiProcessStrategy(distributed.OverHccl, pl.strategies.ParallelStrategy):
+    """Saves CPU tensors and every rank's random state, and restores those when a fit resumes."""
+
+    _namespace = pl.__name__
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        return distributed.reduce_without_average(super().reduce, tensor, group, reduce_op)  # type: ignore[safe-super]
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        states: list[Any] = [None] * self.world_size
+        if "optimizer_states" in checkpoint and self._ranks_save_together(filepath):
+            dist.all_gather_object(states, checkpoints.random_state([self.root_device]))
+            checkpoint = {**checkpoint, _RANDOM_STATES: states}
+        if self.is_global_zero:
+            # A sharding strategy has moved the weights to the CPU already, in its own way.
+            kept = _MAY_BE_SHARDED if self.restore_checkpoint_after_setup else ()
+            rest = {key: value for key, value in checkpoint.items() if key not in kept}
+            checkpoint = {**checkpoint, **checkpoints.on_cpu(rest)}
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        _runtime.empty_cache()
+        checkpoint = super().load_checkpoint(*args, **kwargs)
+        # These strategies restore their optimizers here, and are not asked again.
+        if not self.lightning_restore_optimizer and self._is_fitting():
+            self._restore_random_state(checkpoint)
+        return checkpoint
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        self._restore_random_state(checkpoint)
+
+    def _ranks_save_together(self, filepath: str | Path) -> bool:
+        """After an exception or SLURM's signal a collective could hang, and lose the file."""
+        module = self.lightning_module
+        interrupted = module is not None and module.trainer.interrupted
+        signalled = Path(filepath).name.startswith("hpc_ckpt_")
+        return dist.is_initialized() and not (interrupted or signalled)
+
+    def _is_fitting(self) -> bool:
+        return self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"
+
+    def _restore_random_state(self, checkpoint: Mapping[str, Any]) -> None:
+        states = checkpoint.get(_RANDOM_STATES, ())
+        # With another number of ranks the batches differ too, so there is no run to equal.
+        if len(states) == self.world_size:
+            checkpoints.restore_random_state(states[self.global_rank], [self.root_device])
+
+
+class NPUDDPStrategy(MultiProcessStrategy, pl.strategies.DDPStrategy):
+    """One process and one copy of the model per NPU. It takes `DDPStrategy`'s arguments."""
+
+    def _setup_model(self, model: Module) -> DistributedDataParallel:
+        # LightningCLI reads this call to learn which arguments the strategy accepts.
+        return DistributedDataParallel(
+            module=model, device_ids=[self.root_device.index], **self._ddp_kwargs
+        )
+
+    def _register_ddp_hooks(self) -> None:
+        if (hook := self._ddp_comm_hook) is not None:
+            hook = hook if self._ddp_comm_wrapper is None else self._ddp_comm_wrapper(hook)
+            _runtime.distributed.register_comm_hook(self.model, self._ddp_comm_state, hook)
+
+
+class NPUFSDPStrategy(MultiProcessStrategy, pl.strategies.FSDPStrategy):
+    """Shards the model over NPUs. It takes `FSDPStrategy`'s arguments."""
+
+    strategy_name = "npu_fsdp"
+    _wrapper: Module | None = None
+
+    def setup_environment(self) -> None:
+        with distributed.mesh_on_npus(self.kwargs):
+            super().setup_environment()
+
+    def _setup_model(self, model: Module) -> Module:
+        # Lightning would wrap the module again for `test` after `fit`, and so shard its shards.
+        if self._wrapper is None or getattr(self._wrapper, "module", None) is not model:
+            self._wrapper = super()._setup_model(model)
+        # The end of a stage moves logged metrics to the CPU.
+        pl.strategies.fsdp._move_torchmetrics_to_device(model, self.root_device)  # type: ignore[attr-defined]
+        return self._wrapper
+
+
+class NPUModelParallelStrategy(MultiProcessStrategy, pl.strategies.ModelParallelStrategy):
+    """FSDP2 and tensor parallelism on NPUs. It takes `ModelParallelStrategy`'s arguments."""

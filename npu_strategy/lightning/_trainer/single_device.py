@@ -1,0 +1,47 @@
+"""The Trainer on one NPU, and the checkpoints of every strategy that runs in one process."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from npu_strategy import _runtime
+from npu_strategy.lightning._common import checkpoints
+
+from .upstream import pl
+
+
+class OneProcessStrategy(pl.strategies.Strategy):
+    """Saves CPU tensors and the random state, and restores that state when a fit resumes."""
+
+    @property
+    def _devices(self) -> list[torch.device]:
+        return getattr(self, "parallel_devices", None) or [self.root_device]
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
+    ) -> None:
+        checkpoint = checkpoints.on_cpu(checkpoint)
+        if "optimizer_states" in checkpoint:
+            checkpoint[checkpoints.RANDOM_STATE] = checkpoints.random_state(self._devices)
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        _runtime.empty_cache()
+        return super().load_checkpoint(*args, **kwargs)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        super().load_optimizer_state_dict(checkpoint)
+        if checkpoints.RANDOM_STATE in checkpoint:
+            checkpoints.restore_random_state(checkpoint[checkpoints.RANDOM_STATE], self._devices)
+
+
+class SingleNPUStrategy(OneProcessStrategy, pl.strategies.SingleDeviceStrategy):
+    """Runs on one NPU. `strategy="auto"` chooses it when there is one device."""
+
+    strategy_name = "npu_single"
+
+    def __init__(self, device: torch.device | str | int = 0, **kwargs: Any) -> None:
+        _runtime.require()
+        super().__init__(f"npu:{device}" if isinstance(device, int) else device, **kwargs)

@@ -1,0 +1,9 @@
+"""The NPU accelerator, strategies and precision plug-ins for `pytorch_lightning`."""
+
+from npu_strategy import lightning
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from npu_strategy.lightning._trainer.classes import *  # noqa: F403
+
+lightning.load(__name__)

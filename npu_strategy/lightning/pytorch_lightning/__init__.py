@@ -1,7 +1,0 @@
-"""The NPU accelerator, strategies and precision plug-in for `pytorch_lightning`."""
-
-# Lightning comes first: its import may load this package, which must not be under way by then.
-import pytorch_lightning  # noqa: F401
-
-from .registry import *  # noqa: F403
-from .registry import __all__ as __all__

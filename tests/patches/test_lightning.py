@@ -1,0 +1,97 @@
+"""A job that has not asked for NPUs survives any Lightning, and any damage to our own files."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.lanes import needs_built_in_device
+from tests.support.process import ROOT, last_json, run, run_python
+
+pytestmark = [pytest.mark.no_device, needs_built_in_device]
+
+CONNECTOR = "pytorch_lightning/trainer/connectors/accelerator_connector.py"
+ON_THE_CPU = ["ran on cpu"] * 3
+# Each change to the installation, and what asking for an NPU must then say.
+CASES = {
+    "renamed": (
+        {CONNECTOR: ["_choose_strategy", "_pick_strategy"]},
+        "_AcceleratorConnector._choose_strategy is missing",
+    ),
+    "rearranged": (
+        {CONNECTOR: ["def _choose_strategy(self", "def _choose_strategy(self, hint=None"]},
+        "_AcceleratorConnector._choose_strategy takes other arguments",
+    ),
+    "attribute": (
+        {CONNECTOR: ["_accelerator_flag", "_accelerator_choice"]},
+        "has no attribute '_accelerator_flag'",
+    ),
+    "our file": ({"npu_strategy/lightning/_trainer/distributed.py": None}, ".distributed'"),
+}
+
+
+def damaged(job, cases):
+    command = (sys.executable, "-m", "tests.patches.damage", job, json.dumps(cases))
+    return run(*command, config=None, cwd=ROOT, timeout=1500, CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    results = last_json(damaged("lightning_job", [edits for edits, _ in CASES.values()]))
+    return dict(zip(CASES, results, strict=True))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_cpu_still_trains_and_asking_for_an_npu_says_what_is_wrong(outcomes, case):
+    from pytorch_lightning import __version__
+
+    *before, after = outcomes[case]["cpu"]
+    assert before == ON_THE_CPU[:2]
+    # A changed attribute shows only in patches that have been made, and the job has asked by then.
+    assert after == "ran on cpu" or case == "attribute"
+    for said in outcomes[case]["npu"]:
+        assert said.startswith("NPUUnavailableError")
+        assert f"pytorch_lightning {__version__}" in said
+        assert CASES[case][1] in said
+
+
+@pytest.mark.release
+@pytest.mark.timeout(1800)
+def test_no_missing_file_of_ours_stops_a_fit_on_the_cpu():
+    loaded = """
+        import json, sys
+        before = set(sys.modules)
+        import pytorch_lightning
+        ours = [module for name, module in sys.modules.items() if name not in before]
+        print(json.dumps([m.__file__ for m in ours if m.__name__.startswith("npu_strategy.")]))
+    """
+    files = sorted(set(last_json(run_python(loaded, config=None))))
+    result = damaged("lightning_job", [{file: None} for file in files])
+    assert len(files) > 20
+    for file, outcome in zip(files, last_json(result), strict=True):
+        assert outcome["cpu"] == ON_THE_CPU, file
+        # Without the few files that guard the Trainer, only the hook is left to speak.
+        if "No module named" not in outcome["npu"][0] and "_fabric" not in file:
+            assert file.endswith(
+                ("__init__.py", "applier.py", "entry.py", "errors.py", "_moved.py")
+            )
+            assert "npu_strategy is damaged" in result.stderr
+
+
+def test_a_project_keeps_the_names_that_it_registers():
+    code = """
+        import pytorch_lightning as pl
+
+        class Own(pl.accelerators.CPUAccelerator):
+            pass
+
+        class OwnDDP(pl.strategies.DDPStrategy):
+            pass
+
+        assert "npu_ddp" in pl.strategies.StrategyRegistry
+        pl.accelerators.AcceleratorRegistry.register("npu", Own)
+        pl.strategies.StrategyRegistry.register("npu_ddp", OwnDDP)
+        trainer = pl.Trainer(accelerator="npu", strategy="npu_ddp", logger=False)
+        print(type(trainer.accelerator).__name__, type(trainer.strategy).__name__)
+    """
+    assert run_python(code, config=None).stdout == "Own OwnDDP\n"
