@@ -19,7 +19,6 @@ from npu_strategy._patches import torch as torch_patches
 from npu_strategy._patches.applier import Patch, Stock, Table, incompatible, version_of
 from npu_strategy.errors import ConfigError, UserError
 
-_OLDEST = (1, 11)
 # Accelerate saves the NPU's random state by itself from this release on, under this key.
 _SAVES_RANDOM_STATE, _RANDOM_STATE = (1, 16), "torch_npu_manual_seed"
 
@@ -28,9 +27,13 @@ _file: Any = None
 
 
 def check() -> None:
-    if series(version_of("accelerate")) < _OLDEST:
-        raise incompatible("accelerate", "it needs {}.{} or newer".format(*_OLDEST))
+    _require_version("1.11", "it")
     TABLE.check()
+
+
+def _require_version(oldest: str, feature: str) -> None:
+    if series(version_of("accelerate")) < series(oldest):
+        raise incompatible("accelerate", f"{feature} needs {oldest} or newer")
 
 
 def _accelerate_sees_npus() -> bool:
@@ -147,6 +150,13 @@ def _file_without_npu_random_state(directory: Any) -> Path | None:
     return file if state.device.type == "npu" and file.exists() else None
 
 
+def _load_optimizer(stock: Stock, plugin: Any, *args: Any, **kwargs: Any) -> Any:
+    """Older releases load nothing from a sharded checkpoint into an optimizer that is new."""
+    if _runtime.is_asked_for() and plugin.state_dict_type.name != "FULL_STATE_DICT":
+        _require_version("1.13", "resuming from a sharded FSDP checkpoint")
+    return stock(plugin, *args, **kwargs)
+
+
 def _fsdp2_scaler(stock: Stock, **kwargs: Any) -> Any:
     # torch's generic scaler needs an operator that torch_npu's own scaler avoids.
     if kwargs.get("device") != "npu":
@@ -186,6 +196,7 @@ TABLE = Table(
         Patch("accelerate.state", "PartialState._prepare_backend", _add_gloo),
         Patch("accelerate.checkpointing", "save_accelerator_state", _save_state),
         Patch("accelerate.checkpointing", "load_accelerator_state", _load_state),
+        Patch("accelerate.utils.fsdp_utils", "load_fsdp_optimizer", _load_optimizer),
         Patch("accelerate.accelerator", "get_fsdp2_grad_scaler", _fsdp2_scaler),
         Patch(_HANDLERS, "DistributedDataParallelKwargs.register_comm_hook", _register_hook),
         Patch(_HANDLERS, "ProfileKwargs.build", _build_profiler),

@@ -14,6 +14,7 @@ from tests.support import placement
 from tests.support.lanes import needs_built_in_device
 from tests.support.process import ROOT, run
 from tests.support.ranks import free_port, launch
+from tests.support.versions import is_older
 
 FILES = ROOT / "configs/accelerate"
 ACCELERATE = (sys.executable, "-m", "accelerate.commands.launch")
@@ -37,6 +38,7 @@ def plan(text, *flags):
         if arguments.multi_gpu or arguments.use_fsdp:
             variables = command.prepare_multi_gpu_env(arguments)
         elif arguments.use_deepspeed:
+            arguments.deepspeed_fields_from_accelerate_config = ""
             _, variables = command.prepare_deepspeed_cmd_env(arguments)
         else:
             _, variables = command.prepare_simple_launcher_cmd_env(arguments)
@@ -85,7 +87,7 @@ def warnings_of(text):
     [
         ("num_processes: 5", 4),
         ("num_processes: 3, gpu_ids: '0,1'", 2),
-        ("num_processes: 5, distributed_type: DEEPSPEED, deepspeed_config: {zero_stage: 2}", 4),
+        ("num_processes: 5, distributed_type: DEEPSPEED", 4),
         ("num_processes: 2, gpu_ids: 3, distributed_type: 'NO'", 1),
     ],
 )
@@ -180,6 +182,8 @@ def run_shipped(script):
     ],
 )
 def test_accelerates_own_scripts_pass(script):
+    if script == "test_sync" and is_older("accelerate", "1.14"):
+        pytest.skip("before Accelerate 1.14, the script takes close gradients for equal ones")
     assert launch(run_shipped, script) == [("MULTI_NPU", "hccl", "npu", 2)] * 2
 
 

@@ -12,6 +12,7 @@ from npu_strategy import ConfigError
 from tests.support import regression
 from tests.support.process import run_python
 from tests.support.ranks import free_port, launch
+from tests.support.versions import is_older
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
 _FSDP |= {"FSDP_MIN_NUM_PARAMS": 50, "FSDP_USE_ORIG_PARAMS": "true"}
@@ -75,6 +76,10 @@ def test_mixed_precision_computes_in_its_dtype(layout, name, dtype):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 def test_a_resumed_run_equals_the_unbroken_one(layout, tmp_path):
     (unbroken, _), _ = launch(train, 0.5, tmp_path, **LAYOUTS[layout])
+    if layout == "fsdp2" and is_older("accelerate", "1.13"):
+        refusal, _ = launch(train, 0.5, None, tmp_path, check=False, **LAYOUTS[layout])
+        assert "sharded FSDP checkpoint needs 1.13 or newer" in refusal.error
+        return
     (resumed, _), _ = launch(train, 0.5, None, tmp_path, **LAYOUTS[layout])
     assert len(resumed) == 4
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)

@@ -1,7 +1,9 @@
 import os
 import re
+import shutil
 import sys
 import venv
+from importlib import metadata
 
 from tests.support.process import ROOT, run
 
@@ -37,6 +39,16 @@ class Environment:
         return run(
             *command, cwd=self.home, timeout=1800, **{"config": None, **outside, **variables}
         )
+
+    def versions(self):
+        return {
+            each.name: each.version for each in metadata.distributions(path=[str(self.packages)])
+        }
+
+    def copy_the_tests(self):
+        for name in ("tests", "configs", "examples"):
+            shutil.copytree(ROOT / name, self.home / name)
+        shutil.copy(ROOT / "pyproject.toml", self.home)
 
     def check_the_demo(self):
         where = self.run("python", "-c", "import npu_strategy; print(npu_strategy.__file__)")

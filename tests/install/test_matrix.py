@@ -2,22 +2,20 @@
 
 import re
 import shutil
+import sys
 from importlib import metadata
 
 import pytest
 
 from tests.install.support import Environment, make_sdist, make_wheel
-from tests.support.process import ROOT
+from tests.support.process import ROOT, last_json, run
 
 pytestmark = [pytest.mark.release, pytest.mark.no_device, pytest.mark.timeout(3600)]
 
 BASE = ("torch==2.13.0", "scikit-learn")
 FRAMEWORK_TESTS = (
-    "config/test_files.py",
-    "lightning/test_connector.py",
-    "lightning/test_checkpoints.py",
-    "accelerate/test_training.py",
-    "distributed/test_fabric.py",
+    *("accelerate", "config", "lightning", "patches", "released", "data/test_frameworks.py"),
+    *(f"distributed/test_{name}.py" for name in ("fabric", "features", "trainer")),
 )
 
 
@@ -60,13 +58,26 @@ def test_with_the_oldest_declared_dependencies(environment, wheel):
     floors = filter(None, (re.match(r"(?!torch>)([\w-]+).*>=([\d.]+)", line) for line in declared))
     oldest = {floor[1]: floor[2] for floor in floors}
     oldest["lightning"] = oldest["pytorch-lightning"]
-    environment.install(*BASE, wheel, *(f"{name}=={floor}" for name, floor in oldest.items()))
+    environment.install(*BASE, *(f"{name}=={floor}" for name, floor in oldest.items()))
+    before = environment.versions()
+    environment.install(wheel)
+    assert environment.versions().items() >= before.items(), "installing us changed a version"
     environment.check_the_demo()
 
-    environment.install(
-        "pytest", "pytest-timeout", "hypothesis", "jsonschema", "jsonargparse[signatures]"
-    )
-    for name in ("tests", "configs", "examples"):
-        shutil.copytree(ROOT / name, environment.home / name)
-    shutil.copy(ROOT / "pyproject.toml", environment.home)
+    pinned = (ROOT / "requirements-dev.txt").read_text().splitlines()
+    tools = ("pytest", "hypothesis", "jsonschema", "jsonargparse", "torchdata", "transformers")
+    environment.install(*(line for line in pinned if line.startswith(tools)))
+    assert environment.versions()["accelerate"] == before["accelerate"]
+    environment.copy_the_tests()
     environment.run("pytest", *(f"tests/{name}" for name in FRAMEWORK_TESTS))
+
+
+@pytest.mark.parametrize("version", ["2.1.4", "2.2.5"])
+def test_beside_a_lightning_that_is_too_old(version, tmp_path):
+    packages = (f"{name}=={version}" for name in ("lightning", "pytorch-lightning"))
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *packages)
+    for job, library in (("lightning_job", "pytorch_lightning"), ("unified_job", "lightning")):
+        command = (sys.executable, "-m", "tests.patches.damage", job, "[{}]")
+        [outcome] = last_json(run(*command, config=None, cwd=ROOT, PYTHONPATH=tmp_path))
+        assert outcome["cpu"] == ["ran on cpu"] * 3
+        assert all(f"{library} {version}: it needs 2.4 or newer" in said for said in outcome["npu"])

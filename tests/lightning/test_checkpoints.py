@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.lightning.support import classifier, loader, make_trainer
+from tests.support.versions import is_older
 
 
 def fit(pl, epochs, resume=None, seed=0, **options):
@@ -33,6 +34,10 @@ def fit(pl, epochs, resume=None, seed=0, **options):
 def test_a_resumed_run_equals_the_unbroken_one(pl, options):
     unbroken, *_ = fit(pl, 3, **options)
     *_, path = fit(pl, 1, **options)
+    if is_older("pytorch-lightning", "2.5.3"):
+        with pytest.warns(UserWarning, match=r"use Lightning 2\.5\.3 or newer"):
+            fit(pl, 3, path, seed=1, **options)
+        return
     resumed, *_ = fit(pl, 3, path, seed=1, **options)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
 

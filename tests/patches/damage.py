@@ -53,7 +53,7 @@ def lightning_job(package="pytorch_lightning"):
     return {"cpu": [*before, outcome(fit)], "npu": asked}
 
 
-def unified_lightning_job():
+def unified_job():
     return lightning_job("lightning.pytorch")
 
 

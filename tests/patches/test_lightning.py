@@ -14,6 +14,10 @@ CONNECTOR = "pytorch_lightning/trainer/connectors/accelerator_connector.py"
 ON_THE_CPU = ["ran on cpu"] * 3
 # Each change to the installation, and what asking for an NPU must then say.
 CASES = {
+    "old": (
+        {"pytorch_lightning/__version__.py": [".strip()", " and '2.3.0'"]},
+        "2.3.0: it needs 2.4 or newer",
+    ),
     "renamed": (
         {CONNECTOR: ["_choose_strategy", "_pick_strategy"]},
         "_AcceleratorConnector._choose_strategy is missing",
@@ -51,7 +55,7 @@ def test_the_cpu_still_trains_and_asking_for_an_npu_says_what_is_wrong(outcomes,
     assert after == "ran on cpu" or case == "attribute"
     for said in outcomes[case]["npu"]:
         assert said.startswith("NPUUnavailableError")
-        assert f"pytorch_lightning {__version__}" in said
+        assert f"pytorch_lightning {'2.3.0' if case == 'old' else __version__}" in said
         assert CASES[case][1] in said
 
 

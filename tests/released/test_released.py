@@ -13,6 +13,7 @@ from npu_strategy import cli
 from tests.config.support import unconfigured
 from tests.lightning.support import classifier, loader, make_trainer
 from tests.support.ranks import launch
+from tests.support.versions import is_older
 
 HERE = Path(__file__).parent
 
@@ -36,6 +37,7 @@ def resumed_and_unbroken(file, strategy):
     return fit(1, ckpt_path=HERE / file), fit(0)
 
 
+@pytest.mark.skipif(is_older("pytorch-lightning", "2.5.3"), reason="it shuffles twice on resuming")
 @pytest.mark.parametrize(("file", "strategy"), [("one-device.ckpt", "auto"), ("ddp.ckpt", "ddp")])
 def test_a_checkpoint_resumes_with_its_random_state(file, strategy):
     [(resumed, unbroken)] = launch(resumed_and_unbroken, file, strategy, hosts=0)

@@ -1,5 +1,6 @@
 """Checkpoints that load on any machine, and the random state that makes a resumed run exact."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -35,7 +36,15 @@ def random_state(devices: Sequence[torch.device]) -> dict[str, Any]:
     }
 
 
-def restore_random_state(state: Mapping[str, Any], devices: Sequence[torch.device]) -> None:
+def restore_random_state(
+    state: Mapping[str, Any], devices: Sequence[torch.device], module: Any
+) -> None:
+    # Until it had this property, Lightning started the loader twice on resuming.
+    if not hasattr(module.trainer.fit_loop, "is_resuming"):
+        warnings.warn(
+            "For a resumed run to shuffle as the unbroken one does, use Lightning 2.5.3 or newer.",
+            stacklevel=1,
+        )
     torch.set_rng_state(state["cpu"])
     for device, saved in zip(devices, state["npu"], strict=False):
         # torch_npu's generator and the built-in device's cannot read each other's state.

@@ -65,7 +65,8 @@ class MultiProcessStrategy(distributed.OverHccl, pl.strategies.ParallelStrategy)
         states = checkpoint.get(_RANDOM_STATES, ())
         # With another number of ranks the batches differ too, so there is no run to equal.
         if len(states) == self.world_size:
-            checkpoints.restore_random_state(states[self.global_rank], [self.root_device])
+            state = states[self.global_rank]
+            checkpoints.restore_random_state(state, [self.root_device], self.lightning_module)
 
 
 class NPUDDPStrategy(MultiProcessStrategy, pl.strategies.DDPStrategy):

@@ -33,8 +33,8 @@ class OneProcessStrategy(pl.strategies.Strategy):
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         super().load_optimizer_state_dict(checkpoint)
-        if checkpoints.RANDOM_STATE in checkpoint:
-            checkpoints.restore_random_state(checkpoint[checkpoints.RANDOM_STATE], self._devices)
+        if state := checkpoint.get(checkpoints.RANDOM_STATE):
+            checkpoints.restore_random_state(state, self._devices, self.lightning_module)
 
 
 class SingleNPUStrategy(OneProcessStrategy, pl.strategies.SingleDeviceStrategy):
