@@ -48,7 +48,7 @@ def _print(report: dict[str, Any]) -> None:
     print_table("Devices", (_device_row(device, simulated) for device in report["devices"]))
     capabilities = (report["capabilities"] or {}).items()
     print_table("Capabilities", ((name, "yes" if has else "no") for name, has in capabilities))
-    print_table("Patches", ((patch["target"], patch["state"]) for patch in report["patches"]))
+    print_table("Patches", ((patch["state"], patch["target"]) for patch in report["patches"]))
     for problem in report["problems"]:
         print_table("Problem", problem.items(), style="red")
     print_table("Notes", ([note] for note in report["notes"]), style="yellow")

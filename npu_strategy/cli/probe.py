@@ -51,8 +51,9 @@ def examine(*, start_devices: bool, timeout: float) -> Outcome:
         facts = [json.loads(line) for line in report.read_text().split("\n")[:-1]]
         outcome = Outcome(**{key: value for fact in facts for key, value in fact.items()})
         last_words = log.read_text(errors="replace").strip().splitlines()[-2:]
-    finished = outcome.capabilities is not None if start_devices else outcome.torch_imports
-    if not (outcome.failure or outcome.refusal) and (status != 0 or not finished):
+    # Where the devices cannot start, a framework's import may die of that cause, which is known.
+    finished = (outcome.capabilities and status == 0) if start_devices else outcome.torch_imports
+    if not (outcome.failure or outcome.refusal or finished):
         said = f", after printing: {' '.join(last_words)[-500:]}" if last_words else ""
         outcome.failure = _describe_end(status, timeout) + said
     return outcome

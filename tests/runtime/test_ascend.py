@@ -72,9 +72,9 @@ from multiprocessing.reduction import ForkingPickler
 import torch, torch_npu
 
 def observe():
-    functions = [*ForkingPickler._extra_reducers.values(), queues.Queue.put, torch.npu.ipc_collect]
+    functions = ForkingPickler._extra_reducers | {"put": queues.Queue.put}
     return {
-        "reducers": [getattr(function, "__code__", function).co_filename for function in functions],
+        "reducers": {str(kind): f.__code__.co_filename for kind, f in functions.items()},
         "environment": {k: v for k, v in os.environ.items() if k != "NPU_STRATEGY_DISABLE"},
         "threads": [thread.name for thread in threading.enumerate()],
         "native threads": len(os.listdir("/proc/self/task")),
@@ -103,7 +103,7 @@ def test_a_stock_job_is_the_same_with_and_without_the_hook(install_cann):
 
     *absent, is_imported = job("-S")
     assert (absent[0], is_imported) == ("npu", False)
-    assert any("torch_npu" in file for file in absent[1]["reducers"])
+    assert "torch_npu" in absent[1]["reducers"]["<class 'torch.Tensor'>"]
     assert job() == [*absent, True]
     assert job(NPU_STRATEGY_DISABLE=1) == [*absent, True]
 
