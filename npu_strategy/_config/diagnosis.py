@@ -16,14 +16,9 @@ from npu_strategy.errors import ConfigError
 
 _MOST_SHOWN = 10
 
-_NOT_FOR_NPUS = "does not apply to NPUs; remove it"
-_ADVICE = {
+_NOT_FOR_NPUS = ("usecpu", "downcastbf16", "tpuenv", "tpuusecluster", "tpuusesudo")
+_ADVICE = dict.fromkeys(_NOT_FOR_NPUS, "does not apply to NPUs; remove it") | {
     "gpuids": "choose devices with the top-level key 'devices'",
-    "usecpu": _NOT_FOR_NPUS,
-    "downcastbf16": _NOT_FOR_NPUS,
-    "tpuenv": _NOT_FOR_NPUS,
-    "tpuusecluster": _NOT_FOR_NPUS,
-    "tpuusesudo": _NOT_FOR_NPUS,
     "perprocessmemoryfraction": "use 'limit' under 'allocator'",
 }
 

@@ -43,11 +43,8 @@ class Section(BaseModel):
             if name in spelt:
                 raise SettingError("this key is given twice; keep one", name)
             spelt[name] = value
-        return {
-            name: value
-            for name, value in spelt.items()
-            if name not in cls.model_fields or not _is_blank(value)
-        }
+        blank = [name for name in cls.model_fields if _is_blank(spelt.get(name))]
+        return {name: value for name, value in spelt.items() if name not in blank}
 
 
 def _is_blank(value: object) -> bool:

@@ -1,12 +1,69 @@
-"""The production backend: Huawei's torch_npu on an installed CANN toolkit."""
+"""The production backend: torch_npu on a CANN toolkit, found as its users install it."""
 
+import ctypes
+import os
+import platform
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from npu_strategy._backend import Backend, Installation, Problem, series
-from npu_strategy._runtime import cann
+from npu_strategy.errors import NPUUnavailableError
 
 # The oldest that torch-npu 2.7.1 is paired with, in its release candidate.
 OLDEST_CANN = "8.2"
+# libascendcl.so is slated for removal, and older releases have no libacl_rt.so.
+ACL_NAMES = ("libascendcl.so", "libacl_rt.so")
+HOME_VARIABLES = ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME")
+DEFAULT_HOMES = tuple(
+    f"{prefix}/Ascend/{toolkit}"
+    for prefix in ("/usr/local", "~")
+    for toolkit in ("cann", "ascend-toolkit/latest")
+)
+_LINKED_BY_TORCH_NPU = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_channel")
+_ARCHITECTURE = f"{platform.machine()}-linux"
+_VERSION_FILES = (f"{_ARCHITECTURE}/ascend_toolkit_install.info", "ascend_toolkit_install.info")
+
+
+@dataclass(frozen=True)
+class Cann:
+    acl: Path
+    #: Whether the dynamic loader finds it unaided, as it does once set_env.sh has been sourced.
+    on_library_path: bool
+
+    @property
+    def hccl(self) -> Path:
+        return self.acl.with_name("libhccl.so")
+
+    @property
+    def version(self) -> str | None:
+        """What the installer recorded, such as ``8.3.RC1``."""
+        for file in self._nearby(_VERSION_FILES):
+            text = file.read_text(errors="replace")
+            if found := re.search(r"^version=(\S+)", text, re.MULTILINE):
+                return found[1]
+        return None
+
+    @property
+    def set_env(self) -> Path | None:
+        return next(self._nearby(("set_env.sh",)), None)
+
+    def preload(self) -> None:
+        """Load by path what torch_npu will ask for by name."""
+        others = (self.acl.with_name(f"lib{name}.so") for name in _LINKED_BY_TORCH_NPU)
+        try:
+            for library in (self.acl, *others):
+                ctypes.CDLL(str(library))
+        except OSError as error:
+            raise NPUUnavailableError(
+                f"CANN is in {self.acl.parent} but does not load: {error}. "
+                f"Run `source {self.set_env or 'set_env.sh'}` and start again."
+            ) from None
+
+    def _nearby(self, names: tuple[str, ...]) -> Iterator[Path]:
+        for directory in self.acl.parents[:3]:
+            yield from (directory / name for name in names if os.access(directory / name, os.R_OK))
 
 
 class Ascend(Backend):
@@ -14,7 +71,7 @@ class Ascend(Backend):
     title = "torch_npu on CANN"
 
     def __init__(self) -> None:
-        self._toolkit = cann.find_cann()
+        self._toolkit = find_cann()
 
     def problems(self) -> list[Problem]:
         installed = Installation.find()
@@ -34,12 +91,32 @@ class Ascend(Backend):
         return self._toolkit.acl, self._toolkit.hccl
 
 
-def _cann_problems(toolkit: cann.Cann | None) -> list[Problem]:
+def _cann_problems(toolkit: Cann | None) -> list[Problem]:
     if toolkit is None:
-        places = ", ".join((*cann.HOME_VARIABLES, "LD_LIBRARY_PATH", *cann.DEFAULT_HOMES))
-        cause = f"CANN was not found: looked for {' and '.join(cann.ACL_NAMES)} under {places}."
+        places = ", ".join((*HOME_VARIABLES, "LD_LIBRARY_PATH", *DEFAULT_HOMES))
+        cause = f"CANN was not found: looked for {' and '.join(ACL_NAMES)} under {places}."
         return [Problem(cause, "Install the CANN toolkit, and source its set_env.sh.")]
     if toolkit.version and (0,) < series(toolkit.version) < series(OLDEST_CANN):
         cause = f"CANN {toolkit.version} in {toolkit.acl.parent} is too old."
         return [Problem(cause, f"Install CANN {OLDEST_CANN} or newer.")]
     return []
+
+
+def find_cann() -> Cann | None:
+    """The toolkit that torch_npu has loaded or would load; failing that, any that is installed."""
+    for directory, on_library_path in _candidates():
+        for name in ACL_NAMES:
+            if os.access(directory / name, os.R_OK):
+                return Cann(directory / name, on_library_path)
+    return None
+
+
+def _candidates() -> Iterator[tuple[Path, bool]]:
+    for line in Path("/proc/self/maps").read_text(errors="surrogateescape").splitlines():
+        if line.endswith(ACL_NAMES):
+            yield Path(line.split(maxsplit=5)[-1]).parent, True
+    for entry in filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")):
+        yield Path(entry).absolute(), True
+    for home in filter(None, (*map(os.environ.get, HOME_VARIABLES), *DEFAULT_HOMES)):
+        for libraries in ("lib64", "runtime/lib64", f"{_ARCHITECTURE}/lib64"):
+            yield Path(os.path.expanduser(home), libraries), False  # noqa: PTH111 (never raises)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from npu_strategy._runtime import cann
+from npu_strategy._runtime import ascend
 from tests.support.lanes import LANE
 from tests.support.process import run
 
@@ -89,7 +89,8 @@ def test_a_torch_that_hangs_is_given_up_on(cli, torch_that):
 
 @pytest.mark.no_device
 @pytest.mark.skipif(
-    any(Path(home).expanduser().exists() for home in cann.DEFAULT_HOMES), reason="CANN is installed"
+    any(Path(home).expanduser().exists() for home in ascend.DEFAULT_HOMES),
+    reason="CANN is installed",
 )
 def test_a_machine_without_cann(torch_that):
     torch_that("")

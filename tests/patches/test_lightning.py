@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -74,12 +75,10 @@ def test_no_missing_file_of_ours_stops_a_fit_on_the_cpu():
     assert len(files) > 20
     for file, outcome in zip(files, last_json(result), strict=True):
         assert outcome["cpu"] == ON_THE_CPU, file
+        name = Path(file.removesuffix("/__init__.py")).stem
         # Without the few files that guard the Trainer, only the hook is left to speak.
-        if "No module named" not in outcome["npu"][0] and "_fabric" not in file:
-            assert file.endswith(
-                ("__init__.py", "applier.py", "entry.py", "errors.py", "_moved.py")
-            )
-            assert "npu_strategy is damaged" in result.stderr
+        is_named = name in outcome["npu"][0] or f"{name}'" in result.stderr
+        assert is_named or "fabric" in file, (file, outcome)
 
 
 def test_a_project_keeps_the_names_that_it_registers():

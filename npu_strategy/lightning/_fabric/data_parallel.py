@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from .single_device import OneProcessStrategy
+from .single_device import SavesCpuTensors as OneProcessStrategy
 from .upstream import lf
 
 

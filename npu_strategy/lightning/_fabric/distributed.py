@@ -1,14 +1,13 @@
 """Fabric's strategies of one process per NPU: DDP, FSDP and model parallelism."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
-from npu_strategy.lightning._common import checkpoints, distributed
+from npu_strategy.lightning._common import distributed
 
+from .single_device import SavesCpuTensors
 from .upstream import lf
 
 
@@ -19,24 +18,13 @@ class MultiProcessStrategy(distributed.OverHccl, lf.strategies.ParallelStrategy)
         return distributed.reduce_without_average(super().all_reduce, tensor, group, reduce_op)  # type: ignore[safe-super]
 
 
-class NPUDDPStrategy(MultiProcessStrategy, lf.strategies.DDPStrategy):
+class NPUDDPStrategy(SavesCpuTensors, MultiProcessStrategy, lf.strategies.DDPStrategy):
     """One process and one copy of the model per NPU. It takes `DDPStrategy`'s arguments."""
 
     def setup_module(self, module: Module) -> DistributedDataParallel:
         return DistributedDataParallel(
             module=module, device_ids=[self.root_device.index], **self._ddp_kwargs
         )
-
-    def save_checkpoint(
-        self,
-        path: str | Path,
-        state: dict[str, Any],
-        storage_options: Any = None,
-        filter: dict[str, Callable[[str, Any], bool]] | None = None,
-    ) -> None:
-        state = self._convert_stateful_objects_in_state(state, filter=filter or {})
-        if self.is_global_zero:
-            super().save_checkpoint(path, checkpoints.on_cpu(state), storage_options)
 
 
 class NPUFSDPStrategy(MultiProcessStrategy, lf.strategies.FSDPStrategy):

@@ -12,8 +12,8 @@ from npu_strategy.lightning._common import checkpoints
 from .upstream import lf
 
 
-class OneProcessStrategy(lf.strategies.Strategy):
-    """Saves CPU tensors."""
+class SavesCpuTensors(lf.strategies.Strategy):
+    """For a strategy whose first process holds the whole model."""
 
     def save_checkpoint(
         self,
@@ -23,10 +23,11 @@ class OneProcessStrategy(lf.strategies.Strategy):
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         state = self._convert_stateful_objects_in_state(state, filter=filter or {})
-        super().save_checkpoint(path, checkpoints.on_cpu(state), storage_options)
+        if self.is_global_zero:
+            super().save_checkpoint(path, checkpoints.on_cpu(state), storage_options)
 
 
-class SingleNPUStrategy(OneProcessStrategy, lf.strategies.SingleDeviceStrategy):
+class SingleNPUStrategy(SavesCpuTensors, lf.strategies.SingleDeviceStrategy):
     """Runs on one NPU. `strategy="auto"` chooses it when there is one device."""
 
     def __init__(self, device: torch.device | str | int = 0, **kwargs: Any) -> None:
