@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_strategy import runtime
+from npu_strategy import _runtime
 
 Gradients = Sequence[Tensor | None]
 Backward = Callable[[list[Gradients]], Gradients]
@@ -23,12 +23,12 @@ class Streams:
     """The current stream of each device, for work that autograd's threads will do later."""
 
     def __init__(self, devices: Sequence[int]) -> None:
-        self._streams = {index: runtime.current_stream(index) for index in devices}
+        self._streams = {index: _runtime.current_stream(index) for index in devices}
 
     def restored(self) -> ExitStack:
         stack = ExitStack()
         for index, stream in self._streams.items():
-            if stream != runtime.current_stream(index):
+            if stream != _runtime.current_stream(index):
                 stack.enter_context(torch.get_device_module("npu").stream(stream))
         return stack
 

@@ -10,14 +10,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from npu_strategy import runtime
-from npu_strategy.comm._transport import uses_hccl
+from npu_strategy import _runtime
+from npu_strategy._tree import map_tensors, tensors_in
+from npu_strategy.comm import uses_hccl
 from npu_strategy.parallel import entry_points
 from npu_strategy.parallel.placement import Placement
 from npu_strategy.parallel.slowness import MeasuredStep
 from npu_strategy.parallel.split import Split, copy_to_first, make_whole
 from npu_strategy.parallel.step import Step, active
-from npu_strategy.parallel.tree import map_tensors, tensors_in
 from npu_strategy.parallel.verify import VerifiedStep
 
 LossReduction = Literal["mean", "sum"] | Callable[[Any], float | Tensor] | None
@@ -61,10 +61,10 @@ class Engine:
             return call()
         modules = list(_modules_in(module, {}).values())
         with torch.get_device_module("npu").device(self.devices[0]):
-            runtime.current_stream(self.devices[0])
+            _runtime.current_stream(self.devices[0])
             if len(self.devices) == 1 or self._has_old_backward_hooks(modules):
                 return call()
-            entry_points.install()
+            entry_points.TABLE.require()
             step = self._new_step(
                 Placement(self.devices, modules, self._sizes(batch), self._count), batch
             )

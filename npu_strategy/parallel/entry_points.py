@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction
-from torch._functorch import eager_transforms, vmap
 from torch.overrides import handle_torch_function
 
+from npu_strategy._patches import Patch, Stock, Table
+from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel.crossing import cross
 from npu_strategy.parallel.rules.gradients import combine, sources
 from npu_strategy.parallel.split import (
@@ -26,14 +27,13 @@ from npu_strategy.parallel.split import (
 )
 from npu_strategy.parallel.step import RECOMPUTING, Step, active, only
 from npu_strategy.parallel.transfers import Cut
-from npu_strategy.parallel.tree import map_tensors, tensors_in
 
 
-def _apply(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
+def _apply(stock: Stock, cls: Any, *args: Any, **kwargs: Any) -> Any:
     """A custom autograd function runs once, and so does its backward."""
     step = active()
     if step is None and not any(isinstance(t, Wrapper) for t in tensors_in((args, kwargs))):
-        return original(cls, *args, **kwargs)
+        return stock(cls, *args, **kwargs)
     step = step or Step()
     # One that takes a function runs model code, as checkpointing does, and must stay split. Any
     # other may hand its tensors to native code, which needs their memory.
@@ -47,7 +47,7 @@ def _apply(original: Any, cls: Any, *args: Any, **kwargs: Any) -> Any:
     inputs = [for_autograd(x) if torch.is_grad_enabled() else x for x in args]
     with step.cutting(step.placement.may_cut and stays_split):
         resume = step.bookmark()
-        outputs = original(cls, *inputs, **kwargs)
+        outputs = stock(cls, *inputs, **kwargs)
     returned = outputs if isinstance(outputs, tuple) else (outputs,)
     with DisableTorchFunction():
         tracked = [x for x in returned if isinstance(x, Tensor) and x.grad_fn is not None]
@@ -88,7 +88,7 @@ class _Packed(NamedTuple):
     requires_grad: bool
 
 
-def _push_hooks(original: Any, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
+def _push_hooks(stock: Stock, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
     """Hooks on saved tensors get ordinary tensors, and unpack them one thread at a time.
 
     Non-reentrant checkpointing recomputes in its unpack hook, and assumes that it has one thread.
@@ -113,11 +113,11 @@ def _push_hooks(original: Any, pack: Callable[..., Any], unpack: Callable[..., A
         x.wants_grad = packed.requires_grad
         return x
 
-    original(pack_pieces, unpack_pieces)
+    stock(pack_pieces, unpack_pieces)
 
 
 def _run_backward(
-    original: Any,
+    stock: Stock,
     outputs: Any,
     gradients: Any,
     retain: bool,
@@ -129,7 +129,7 @@ def _run_backward(
     """What `backward` and `autograd.grad` both end in."""
     step = active()
     if step is None and not any(isinstance(t, Wrapper) for t in (*outputs, *gradients, *inputs)):
-        return original(outputs, gradients, retain, create, inputs, *rest, **options)
+        return stock(outputs, gradients, retain, create, inputs, *rest, **options)
     step = step or Step()
     # Autograd's threads would inherit the mode, and hooks could then give C++ a split tensor.
     with only():
@@ -146,8 +146,8 @@ def _run_backward(
         flat = tuple(tensor for group in groups for tensor in group)
         step.placement.clear()
         if options["accumulate_grad"]:
-            return original(outputs, gradients, retain, create, flat, *rest, **options)
-        found = iter(original(outputs, gradients, retain, create, flat, True, **options))
+            return stock(outputs, gradients, retain, create, flat, *rest, **options)
+        found = iter(stock(outputs, gradients, retain, create, flat, True, **options))
     results = tuple(
         combine(x, [next(found) for _ in group]) if isinstance(x, Wrapper) else next(found)
         for x, group in zip(inputs, groups, strict=True)
@@ -160,33 +160,27 @@ def _run_backward(
     return results
 
 
-def _call_script(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
+def _call_script(stock: Stock, function: Any, *args: Any, **kwargs: Any) -> Any:
     if torch.overrides.has_torch_function(tensors := tensors_in((args, kwargs))):
         return handle_torch_function(function, tensors, *args, **kwargs)
-    return original(function, *args, **kwargs)
+    return stock(function, *args, **kwargs)
 
 
-def _enter_transform(original: Any, x: Any, *args: Any) -> Any:
+def _enter_transform(stock: Stock, x: Any, *args: Any) -> Any:
     if isinstance(x, Wrapper) and (step := active()):
         step.gathering("torch.func", [x])
-    return original(make_whole(x), *args)
+    return stock(make_whole(x), *args)
 
 
-@functools.cache
-def install() -> None:
-    def patch(owner: Any, name: str, wrapper: Any, original: Any = None, bind: Any = None) -> None:
-        original = original or getattr(owner, name)
-
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, bind(patched) if bind else patched)
-
-    # `Function.apply` goes on to this class, even if it was bound before this patch.
-    base = torch.autograd.function._SingleLevelFunction
-    patch(base, "apply", _apply, vars(torch._C._FunctionBase)["apply"], classmethod)
-    patch(torch._C._autograd, "_push_saved_tensors_default_hooks", _push_hooks)
-    patch(torch.autograd, "_engine_run_backward", _run_backward)
-    patch(torch.ScriptFunction, "__call__", _call_script)
-    patch(vmap, "_add_batch_dim", _enter_transform)
-    patch(eager_transforms, "_wrap_for_grad", _enter_transform)
+TABLE = Table(
+    "torch",
+    [
+        # `Function.apply` goes on to this class, even if it was bound before this patch.
+        Patch("torch.autograd.function", "_SingleLevelFunction.apply", _apply),
+        Patch("torch._C._autograd", "_push_saved_tensors_default_hooks", _push_hooks),
+        Patch("torch.autograd", "_engine_run_backward", _run_backward),
+        Patch("torch", "ScriptFunction.__call__", _call_script),
+        Patch("torch._functorch.vmap", "_add_batch_dim", _enter_transform),
+        Patch("torch._functorch.eager_transforms", "_wrap_for_grad", _enter_transform),
+    ],
+)

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from npu_strategy import runtime
+from npu_strategy import _runtime
+from npu_strategy._tree import members, rebuild
 from npu_strategy.parallel.engine import Engine, LossReduction, SplitBatch
 from npu_strategy.parallel.transfers import broadcast
-from npu_strategy.parallel.tree import fields, rebuild
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,7 +38,7 @@ class DataParallel(nn.Module, Generic[M]):
         verify: bool = False,
     ) -> None:
         super().__init__()
-        runtime.require()
+        _runtime.require()
         self.device_ids = _indices(device_ids)
         self._options: dict[str, Any] = {
             "loss_reduction": loss_reduction,
@@ -53,7 +53,7 @@ class DataParallel(nn.Module, Generic[M]):
         return torch.device("npu", self.device_ids[0])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = batch = _moved((args, kwargs), self._first)
+        args, kwargs = batch = _to((args, kwargs), self._first)
         return self._engine.run(self.module, lambda: self.module(*args, **kwargs), batch)
 
     def close(self) -> None:
@@ -67,20 +67,20 @@ class DataParallel(nn.Module, Generic[M]):
         self._engine = Engine(self.device_ids, **self._options)
 
 
-def _moved(value: Any, device: torch.device) -> Any:
+def _to(value: Any, device: torch.device) -> Any:
     """Objects other than modules that have a `to`, such as graphs, move themselves."""
     if isinstance(value, torch.Tensor) and value.device.type == "npu" and value.device != device:
         return broadcast([value], (value.device.index, device.index))[1][0]
-    members = None if isinstance(value, PackedSequence) else fields(value)
-    if members is None:
+    if isinstance(value, PackedSequence) or (found := members(value)) is None:
         is_movable = hasattr(value, "to") and not isinstance(value, nn.Module)
         return value.to(device) if is_movable else value
-    moved = {key: _moved(member, device) for key, member in members.items()}
-    return value if all(moved[key] is members[key] for key in moved) else rebuild(value, moved)
+    before = dict(found)
+    moved = {key: _to(member, device) for key, member in before.items()}
+    return value if all(moved[key] is before[key] for key in moved) else rebuild(value, moved)
 
 
 def _indices(device_ids: Sequence[int | str | torch.device] | None) -> list[int]:
-    available = list(range(runtime.device_count()))
+    available = list(range(_runtime.device_count()))
     if device_ids is None:
         return available
     indices = []

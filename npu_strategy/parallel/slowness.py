@@ -13,12 +13,12 @@ from torch import Tensor
 from torch._C import DisableTorchFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from npu_strategy._tree import tensors_in
 from npu_strategy.parallel.placement import Placement
 from npu_strategy.parallel.rules import RULES
 from npu_strategy.parallel.rules.call import Kind, Rule
 from npu_strategy.parallel.split import Gathered, Split
 from npu_strategy.parallel.step import Step
-from npu_strategy.parallel.tree import tensors_in
 
 # Work is counted in elements that functions write and that gathers move.
 _LEAST_SHARE, _LEAST_WORK = 0.25, 2**16

@@ -16,6 +16,7 @@ from torch.overrides import (
     _push_mode,
 )
 
+from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel.crossing import Streams
 from npu_strategy.parallel.placement import Decline, Placement
 from npu_strategy.parallel.rules import RULES
@@ -35,7 +36,6 @@ from npu_strategy.parallel.split import (
     wrap,
 )
 from npu_strategy.parallel.transfers import scatter
-from npu_strategy.parallel.tree import map_tensors, tensors_in
 from npu_strategy.parallel.writes import written
 
 _ONLY_SPLIT = (Split,)

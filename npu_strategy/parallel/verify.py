@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel.placement import Placement
 from npu_strategy.parallel.rules.call import Kind, Rule, generator
 from npu_strategy.parallel.rules.gradients import metadata
 from npu_strategy.parallel.split import Split, copy_to_first, snapshot, wrap
 from npu_strategy.parallel.step import Step
 from npu_strategy.parallel.transfers import scatter
-from npu_strategy.parallel.tree import map_tensors, tensors_in
 
 # Ascend's matrix units may round float32 inputs.
 _TOLERANCE, _HALF_TOLERANCE = 2e-3, 5e-2

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from npu_strategy.parallel.tree import tensors_in
+from npu_strategy._tree import tensors_in
 
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
 _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}

@@ -12,6 +12,7 @@ from npu_strategy import ConfigError
 from tests.support import regression
 from tests.support.process import run_python
 from tests.support.ranks import free_port, launch
+from tests.support.versions import is_older
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "SIZE_BASED_WRAP"}
 _FSDP |= {"FSDP_MIN_NUM_PARAMS": 50, "FSDP_USE_ORIG_PARAMS": "true"}
@@ -75,6 +76,10 @@ def test_mixed_precision_computes_in_its_dtype(layout, name, dtype):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])
 def test_a_resumed_run_equals_the_unbroken_one(layout, tmp_path):
     (unbroken, _), _ = launch(train, 0.5, tmp_path, **LAYOUTS[layout])
+    if layout == "fsdp2" and is_older("accelerate", "1.13"):
+        refusal, _ = launch(train, 0.5, None, tmp_path, check=False, **LAYOUTS[layout])
+        assert "sharded FSDP checkpoint needs 1.13 or newer" in refusal.error
+        return
     (resumed, _), _ = launch(train, 0.5, None, tmp_path, **LAYOUTS[layout])
     assert len(resumed) == 4
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
@@ -116,6 +121,7 @@ def hccl_variables(minutes):
 
 def test_the_groups_timeout_sets_the_hccl_variables_that_are_unset():
     assert launch(hccl_variables, 180, size=1) == [["7200", "10800", "auto"]]
+    assert launch(hccl_variables, 3_000_000, size=1) == [["7200", "17340", "auto"]]
     chosen = {"HCCL_EXEC_TIMEOUT": 5, "HCCL_HOST_SOCKET_PORT_RANGE": "61000-61050"}
     assert launch(hccl_variables, 1, size=1, **chosen) == [["120", "5", "61000-61050"]]
 

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_strategy._tree import tensors_in
 from npu_strategy.parallel.placement import Decline
 from npu_strategy.parallel.rules.call import Call, axes_of, result
 from npu_strategy.parallel.split import Split, alias, clock, detached, is_alias, meta_of, use, wrap
 from npu_strategy.parallel.transfers import Cut, gather
-from npu_strategy.parallel.tree import tensors_in
 
 _ALL = slice(None)
 

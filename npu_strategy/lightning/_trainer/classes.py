@@ -1,0 +1,20 @@
+"""The public classes."""
+
+from .data_parallel import NPUDataParallelForwardStrategy, NPUDataParallelStrategy
+from .distributed import NPUDDPStrategy, NPUFSDPStrategy, NPUModelParallelStrategy
+from .plugins import NPUAccelerator, NPUFSDPPrecision, NPUMixedPrecision
+from .profiler import NPUProfiler
+from .single_device import SingleNPUStrategy
+
+__all__ = [
+    "NPUAccelerator",
+    "NPUDDPStrategy",
+    "NPUDataParallelForwardStrategy",
+    "NPUDataParallelStrategy",
+    "NPUFSDPPrecision",
+    "NPUFSDPStrategy",
+    "NPUMixedPrecision",
+    "NPUModelParallelStrategy",
+    "NPUProfiler",
+    "SingleNPUStrategy",
+]

@@ -1,0 +1,156 @@
+"""The Trainer's `npu_dp`: one process that drives several NPUs."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from .single_device import OneProcessStrategy
+from .upstream import pl
+
+if TYPE_CHECKING:
+    from npu_strategy.parallel import Engine
+
+T = TypeVar("T")
+
+
+class NPUDataParallelStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy):
+    """`npu_dp`: runs each step once, on tensors that lie in pieces on the NPUs.
+
+    To Lightning this is one device, the first: hooks, callbacks and optimizers run there.
+
+    Args:
+        loss_reduction: Has no effect, since every loss is computed as on one device.
+        split_batch: Chooses each device's number of samples. It gets the batch and the number of
+            devices, and returns up to that many pairs of a shard and its number of samples.
+        verify: On the first batch, compare each split function with one device, and raise if it
+            differs.
+    """
+
+    strategy_name = "npu_dp"
+    global_rank = local_rank = node_rank = 0
+    world_size = 1
+    num_nodes = 1
+
+    def __init__(
+        self,
+        *,
+        loss_reduction: Literal["mean", "sum"] | Callable[[Any], float | Tensor] | None = None,
+        split_batch: Callable[[Any, int], Sequence[tuple[Any, int]]] | None = None,
+        verify: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._options: dict[str, Any] = {
+            "loss_reduction": loss_reduction,
+            "split_batch": split_batch,
+            "verify": verify,
+        }
+        self._engine: Engine | None = None
+
+    @property
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices
+        return self.parallel_devices[0]
+
+    @property
+    def distributed_sampler_kwargs(self) -> None:  # type: ignore[override]
+        return None
+
+    def _configure_launcher(self) -> None:
+        """There is nothing to launch, but this is when the Trainer's arguments are all known."""
+        assert self.cluster_environment is not None
+        if self.num_nodes > 1 or self.cluster_environment.world_size() > 1:
+            raise ValueError(
+                "`npu_dp` drives all its NPUs from one process. For several processes or nodes, use"
+                " `strategy='npu_ddp'`."
+            )
+
+    def setup(self, trainer: "pl.Trainer") -> None:
+        from npu_strategy.parallel import Engine
+
+        self._engine = Engine([device.index for device in self._devices], **self._options)
+        super().setup(trainer)
+
+    def teardown(self) -> None:
+        if self._engine is not None:
+            for carrier, times in self._engine.sums.items():
+                pl.utilities.rank_zero_info(
+                    f"{self.strategy_name}: gradients were summed over"
+                    f" {len(self._devices)} NPUs {times} times, through {carrier}."
+                )
+        self._engine = None
+        super().teardown()
+
+    def model_to_device(self) -> None:
+        assert self.model is not None
+        self.model.to(self.root_device)
+
+    def reduce(self, tensor: T, *args: Any, **kwargs: Any) -> T:
+        return tensor
+
+    def all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor
+
+    def broadcast(self, obj: T, src: int = 0) -> T:
+        return obj
+
+    def barrier(self, name: str | None = None) -> None:
+        pass
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_engine": None}
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().training_step, args, kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().validation_step, args, kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().test_step, args, kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._step(super().predict_step, args, kwargs)
+
+    def _step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        assert self._engine is not None
+        assert self.lightning_module is not None
+        # A step that takes a `dataloader_iter` fetches its batches itself.
+        batch = None if isinstance(args[0], Iterator) else args[0]
+        return self._engine.run(self.lightning_module, lambda: step(*args, **kwargs), batch)
+
+
+class NPUDataParallelForwardStrategy(NPUDataParallelStrategy):
+    """`npu_dp_forward`: the same as `npu_dp`, except that it never calls `split_batch`.
+
+    Args:
+        modules: Names of submodules. They must exist, and have no other effect.
+        kwargs: As for `NPUDataParallelStrategy`.
+    """
+
+    strategy_name = "npu_dp_forward"
+
+    def __init__(self, modules: Sequence[str] | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._modules = [modules] if isinstance(modules, str) else modules or []
+
+    def setup(self, trainer: "pl.Trainer") -> None:
+        module = trainer.lightning_module
+        if missing := set(self._modules) - set(dict(module.named_modules(remove_duplicate=False))):
+            raise ValueError(
+                f"`modules` names {sorted(missing)}, which {type(module).__name__} does not have."
+                " The argument has no effect, so you can leave it out."
+            )
+        if self._options["split_batch"] is not None:
+            logging.getLogger("npu_strategy.parallel").warning(
+                "npu_dp_forward: `split_batch` cuts the arguments of `forward`, but the whole step"
+                " is split, so the default cut is used. The result is the same."
+            )
+            self._options["split_batch"] = None
+        super().setup(trainer)
