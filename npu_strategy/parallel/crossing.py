@@ -6,6 +6,7 @@ has hundreds of gradients. So the edges here carry a token on the host. The grad
 over beside the graph, and travel by collectives, which order themselves.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -55,6 +56,14 @@ def cross(
 _apply = vars(torch._C._FunctionBase)["apply"]
 
 
+_links: weakref.WeakSet["_Link"] = weakref.WeakSet()
+
+
+def is_in_a_graph() -> bool:
+    """Whether any graph that is still alive has such an edge."""
+    return bool(_links)
+
+
 class _Link:
     def __init__(
         self, rows: Sequence[Sequence[Tensor]], streams: Streams, backward: Backward
@@ -63,6 +72,7 @@ class _Link:
         self._streams, self._backward = streams, backward
         # By backward pass, since reentrant checkpointing runs one pass inside another.
         self._arrived: dict[int, list[Gradients]] = {}
+        _links.add(self)
 
     def hand_over(self, index: int, gradients: Gradients) -> None:
         task = torch._C._current_graph_task_id()

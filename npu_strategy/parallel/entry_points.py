@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function
 
 from npu_strategy._patches import Patch, Stock, Table
 from npu_strategy._tree import map_tensors, tensors_in
-from npu_strategy.parallel.crossing import cross
+from npu_strategy.parallel.crossing import cross, is_in_a_graph
 from npu_strategy.parallel.rules.gradients import combine, sources
 from npu_strategy.parallel.split import (
     Gathered,
@@ -127,6 +127,12 @@ def _run_backward(
     **options: Any,
 ) -> Any:
     """What `backward` and `autograd.grad` both end in."""
+    if inputs and is_in_a_graph() and torch._C._is_multithreading_enabled():
+        # With `inputs`, the backward of a write to a view adds to a table that the devices' threads
+        # share without a lock (torch's `CopySlices::update_exec_info`), and gradients get lost.
+        with torch.autograd.set_multithreading_enabled(False):
+            arguments = outputs, gradients, retain, create, inputs, *rest
+            return _run_backward(stock, *arguments, **options)
     step = active()
     if step is None and not any(isinstance(t, Wrapper) for t in (*outputs, *gradients, *inputs)):
         return stock(outputs, gradients, retain, create, inputs, *rest, **options)

@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import pickle
+import threading
 from contextlib import nullcontext
 from functools import partial
 
@@ -422,3 +423,21 @@ def test_a_split_tensor_that_outlives_its_step_is_still_a_tensor():
         assert (type(plain), plain.device) == (torch.Tensor, torch.device("npu:0"))
         torch.testing.assert_close(plain.cpu(), reference.memory)
     torch.testing.assert_close(model.cpu().module.memory, reference.memory)
+
+
+def test_gradients_of_chosen_inputs_are_computed_on_one_thread():
+    """On several, torch loses one gradient in some hundreds here, or crashes."""
+
+    def forward(self, x):
+        h = self.layer(x)
+        h[:, 1:].mul_(2)
+        return h
+
+    threads, model = set(), DataParallel(Lambda(forward))
+    x = X.to("npu:0").requires_grad_()
+    output = model(x)
+    output.register_hook(lambda _: threads.add(threading.current_thread()))
+    (found,) = torch.autograd.grad(output.sum(), x)
+    assert threads == {threading.current_thread()}
+    x = X.clone().requires_grad_()
+    torch.testing.assert_close((found.cpu(),), torch.autograd.grad(Lambda(forward)(x).sum(), x))

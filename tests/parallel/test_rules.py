@@ -1,6 +1,5 @@
 """Every rule against the CPU, on PyTorch's own samples and on ours for the calls that they lack."""
 
-import copy
 import operator
 from functools import partial
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_map_only
 
 from npu_strategy.parallel.rules import RULES
 from npu_strategy.parallel.rules.call import Kind
@@ -121,7 +121,16 @@ def thinned(samples, count):
 
 
 def is_supported(*values):
+    values = [getattr(value, "dtype", value) for value in values]
     return not any(value is refused for value in values for refused in UNSUPPORTED)
+
+
+def runs_on_the_cpu(function, args, kwargs):
+    try:
+        sweep.run(function, (args, kwargs), "cpu")
+    except (RuntimeError, TypeError, AttributeError):
+        return False
+    return True
 
 
 def check_operator(op, samples, every):
@@ -135,14 +144,16 @@ def check_operator(op, samples, every):
         args = (sample.input, *sample.args)
         if not is_supported(*args, *sample.kwargs.values()):
             continue
+        # Some samples read beyond their copies, and some outputs have no defined gradient.
+        if op.name.startswith(("as_strided", "linalg.eig")) and not runs_on_the_cpu(
+            op, args, sample.kwargs
+        ):
+            continue
         check = partial(sweep.check, args=args, kwargs=sample.kwargs, is_random=is_random)
         check(op, every=every)
         for variant in (op.method_variant, *aliases, *in_place):
-            try:
-                sweep.run(variant, (args, sample.kwargs), "cpu")
-            except (RuntimeError, TypeError, AttributeError):
-                continue  # This form does not take the sample, even on the CPU.
-            check(variant, every=3 * every + 1)
+            if runs_on_the_cpu(variant, args, sample.kwargs):
+                check(variant, every=3 * every + 1)
 
 
 def check_module(info, samples, every):
@@ -153,9 +164,11 @@ def check_module(info, samples, every):
             built, given = sample.constructor_input, sample.forward_input
             if given is None or any(isinstance(arg, PackedSequence) for arg in given.args):
                 continue
+            if "_random_samples" in built.kwargs:
+                built.kwargs["_random_samples"] = built.kwargs["_random_samples"].float()
             module = info.module_cls(*built.args, **built.kwargs).train(training)
             state = torch.get_rng_state()
-            module(*copy.deepcopy(given.args), **given.kwargs)
+            module(*tree_map_only(Tensor, Tensor.clone, given.args), **given.kwargs)
             is_random = not torch.equal(state, torch.get_rng_state())
 
             def call(*args, module=module, **kwargs):
