@@ -12,9 +12,17 @@ HAS_VENDOR_LANE := $(VENDOR_LANE) python -c \
 	'import sys, npu_strategy._sim as sim; sys.exit(bool(sim.choose().problems()))'
 vendor = if $(HAS_VENDOR_LANE); then $(VENDOR_LANE) $(1); else $(NO_VENDOR_LANE); fi
 
+# Other releases of torch-npu, each with the torch that it needs. PyPI has CPU builds of none of
+# those, so each gets a conda environment, in which this package is installed as a user would.
+CONDA ?= micromamba
+RELEASES := 2.7.1.post11 2.10.0.post7 2.14.0
+SITE_RELEASE := 2.10.0.post7
+VENDOR_TESTS := not (no_device or release)
+release = PATH="$(VENV)/torch-npu-$(1)/bin:$$PATH"
+
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: demo test test-full release-check lint format native clean
+.PHONY: demo test test-full test-releases release-check lint format native clean
 
 demo: native
 	NPU_STRATEGY_CONFIG=sim python examples/digits.py
@@ -25,9 +33,18 @@ test: native .venv/torch-npu/.installed
 
 test-full: native .venv/torch-npu/.installed
 	pytest -m full
-	$(call vendor,pytest -m 'not (smoke or no_device or release)')
+	$(call vendor,pytest -m '$(VENDOR_TESTS) and not smoke')
+	$(MAKE) test-releases RELEASES=$(SITE_RELEASE) VENDOR_TESTS=smoke
 
-release-check: native .venv/torch-npu/.installed
+test-releases: $(RELEASES:%=test-release-%)
+
+# setuptools never removes a file from its copy of the package, and the compiled parts can stay.
+test-release-%: .venv/torch-npu-%/.installed
+	if [ -d build ]; then find build -path 'build/lib.*' -type f ! -name '*.so' -delete; fi
+	$(call release,$*) pip install --quiet --no-build-isolation --no-deps .
+	$(call release,$*) pytest -m '$(VENDOR_TESTS)' $(TESTS)
+
+release-check: native .venv/torch-npu/.installed test-releases
 	pytest -m release
 	$(call vendor,pytest -m 'release and not no_device')
 
@@ -61,4 +78,14 @@ clean:
 
 .venv/torch-npu/.installed: | .venv/.installed
 	.venv/bin/pip install --quiet --no-deps --upgrade --target .venv/torch-npu $(TORCH_NPU)
+	touch $@
+
+.PRECIOUS: .venv/torch-npu-%/.installed
+.venv/torch-npu-%/.installed: requirements-dev.txt
+	rm -rf $(@D)
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge pip \
+		python=$(if $(filter 2.14%,$*),3.13,3.11) "pytorch=$$(echo $* | cut -d. -f1,2).*=cpu_*"
+	sed -e '/^torch==/d' -e '/^# Linters/,$$d' $< > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet -r $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-deps torch-npu==$*
 	touch $@

@@ -17,6 +17,9 @@ set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
 set(CMAKE_INSTALL_RPATH "$ORIGIN")
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 add_compile_options(-Wall -Wextra)
+# With RPATH in place of RUNPATH the loader also searches the interpreter's own path. We are loaded
+# before torch, which under conda needs the environment's libstdc++ and not the system's.
+add_link_options(-Wl,--disable-new-dtags)
 include_directories("${CMAKE_CURRENT_SOURCE_DIR}")
 find_package(Threads REQUIRED)
 link_libraries(Threads::Threads ${CMAKE_DL_LIBS})

@@ -2,10 +2,11 @@
 // The polynomials are Chebyshev interpolants on the stated ranges.
 #pragma once
 
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <limits>
+
+#include "cann/bit_cast.h"
 
 namespace npu::fusion::math {
 
@@ -15,8 +16,8 @@ inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kLn2High = 0.693359375F;
 inline constexpr float kLn2Low = -2.12194440e-4F;
 
-inline uint32_t to_bits(float x) { return std::bit_cast<uint32_t>(x); }
-inline float from_bits(uint32_t bits) { return std::bit_cast<float>(bits); }
+inline uint32_t to_bits(float x) { return npu::bit_cast<uint32_t>(x); }
+inline float from_bits(uint32_t bits) { return npu::bit_cast<float>(bits); }
 
 // Coefficients run from the constant term up.
 template <typename... Rest>

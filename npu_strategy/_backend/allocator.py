@@ -8,6 +8,7 @@ from pathlib import Path
 from npu_strategy import _C, _build
 from npu_strategy._backend.installation import npu, torch_npu
 from npu_strategy._backend.parts import allocator_shim
+from npu_strategy._backend.tuning import check_tuning
 from npu_strategy._config import ALLOC_CONF, Allocator, Config, alloc_conf_entries
 from npu_strategy.errors import ConfigError
 
@@ -81,6 +82,7 @@ def choose(section: Allocator, plugin: Plugin | None = None) -> None:
             "It is too late to change the allocator: the NPU has already been used. "
             "Choose it before the first use, or in the configuration's allocator section."
         )
+    check_tuning(section.tuning())
     prepare(section)
     _offer_tuning(section.tuning() if torch_npu() else {})
     _state.chosen = section, plugin or plugin_of(section)

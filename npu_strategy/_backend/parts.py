@@ -1,5 +1,6 @@
 """How a first-use build links torch, and the one such build that runs on Ascend."""
 
+import sys
 from pathlib import Path
 
 from npu_strategy._backend.installation import Installation
@@ -20,7 +21,10 @@ def torch_part(
     installed = Installation.find()
     torch = installed.torch
     assert torch is not None  # A backend's problems include a missing torch.
-    includes = [torch.directory / "include", torch.directory / "include/torch/csrc/api/include"]
+    roots = [torch.directory / "include"]
+    if not (roots[0] / "ATen").exists():  # conda keeps torch's headers with all the others.
+        roots.append(Path(sys.base_prefix, "include"))
+    includes = [*roots, roots[-1] / "torch/csrc/api/include"]
     linked = [torch.directory / "lib" / name for name in ("libc10.so", "libtorch_cpu.so")]
     abi = [torch.fingerprint()]
     if with_torch_npu and (torch_npu := installed.torch_npu):

@@ -19,6 +19,18 @@ _COMMON_FLAGS = ("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "
 _OUTPUT = "part.so"
 _PROGRESS = re.compile(r"\[\d+/\d+\] ")
 _LOG_LINES_SHOWN = 40
+_MISSING_HEADER = re.compile(r"fatal error: '?([\w/.+-]+\.h\w*)(?:: No such file|' file not found)")
+_CAUSES = {
+    r"-std=c\+\+20|fatal error: '?\w+[:']": (
+        "The compiler is too old. It needs C++20: g++ 10 or newer, which CXX can name."
+    ),
+    "No space left|quota exceeded": (
+        "The disk is full. Free some space, or point NPU_STRATEGY_CACHE and TMPDIR elsewhere."
+    ),
+    "Killed|out of memory|memory exhausted": (
+        "The compiler ran out of memory. One runs on each core, so give it fewer with `taskset`."
+    ),
+}
 
 
 def compile_part(part: Part, directory: Path) -> Path:
@@ -31,11 +43,23 @@ def compile_part(part: Part, directory: Path) -> Path:
     )
     log = _run_ninja(directory)
     if log is not None:
-        raise BuildError(
-            f"Could not build {part.title}. It needs a C++20 compiler (g++ 11 or newer; "
-            f"CXX chooses another). The compiler said:\n{''.join(log[-_LOG_LINES_SHOWN:])}"
-        )
+        raise BuildError(f"Could not build {part.title}. {_explain(part, log)}")
     return directory / _OUTPUT
+
+
+def _explain(part: Part, log: list[str]) -> str:
+    """The cause, if the compiler's output shows one, and that output from its first error."""
+    # Each failure begins with its command, whose flags could pass for a message.
+    said = [line for line in log if "-fvisibility=hidden" not in line]
+    text = "".join(said)
+    if missing := _MISSING_HEADER.search(text):
+        places = ", ".join(map(str, part.include_dirs)) or "the compiler's own directories"
+        cause = f"The header {missing[1]} is not in {places}. Reinstall the package that has it."
+    else:
+        causes = (cause for sign, cause in _CAUSES.items() if re.search(sign, text))
+        cause = next(causes, "This may be a release of torch or torch-npu that we do not support.")
+    first = next((at for at, line in enumerate(said) if "error" in line), 0)
+    return f"{cause} The compiler said:\n{''.join(said[first:][:_LOG_LINES_SHOWN])}"
 
 
 def compile_flags(part: Part) -> list[str]:

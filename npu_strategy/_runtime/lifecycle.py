@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from npu_strategy import _env, _triggers
-from npu_strategy._backend import Backend, Installation, npu, torch_npu
+from npu_strategy._backend import Backend, Installation, check_tuning, npu, torch_npu
 from npu_strategy._runtime.chooser import USE_THE_SIMULATOR, check, choose
 from npu_strategy.errors import ConfigError, NPUUnavailableError
 
@@ -83,6 +83,7 @@ def configure(source: Source) -> Config:
             )
         _check_runtime_can_change_to(wanted.runtime)
         check(choose(wanted.runtime))
+        check_tuning(wanted.allocator.tuning())
         _config.activate(source)
     if "torch" in sys.modules:
         attach(late=True)
@@ -164,6 +165,7 @@ def _choose_backend() -> None:
 
     backend = choose(_config.current().runtime)
     check(backend)
+    check_tuning(_config.current().allocator.tuning())
     backend.prepare()
     _state.backend = backend
 

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from npu_strategy._backend import check_tuning
     from npu_strategy._config import examine, json_schema
 
     if arguments.schema:
@@ -44,7 +45,9 @@ def execute(arguments: argparse.Namespace) -> int:
     source = options.source(arguments)
     if arguments.config is None and source == options.NO_CONFIG:
         raise UserError("nothing to check; name a file or a preset, as in: npu-strategy check sim")
-    report = _report(examine(source, options.overrides(arguments)))
+    plan = examine(source, options.overrides(arguments))
+    check_tuning(plan.config.allocator.tuning())
+    report = _report(plan)
     if arguments.json:
         print_json(report)
     else:

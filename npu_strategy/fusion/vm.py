@@ -14,10 +14,10 @@ from npu_strategy._build import Part, build
 # None of these changes a result: there is no -ffast-math.
 _FLAGS = ("-O3", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
 # Keyed by what torch found. aarch64 needs no flag, since every such CPU has NEON.
-_SIMD_FLAGS = {
-    "AVX2": ("-march=x86-64-v3",),
-    "AVX512": ("-march=x86-64-v4", "-mprefer-vector-width=512"),
-}
+# GCC 10 does not know the names x86-64-v3 and v4.
+_AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mbmi", "-mbmi2")
+_AVX512 = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprefer-vector-width=512")
+_SIMD_FLAGS = {"AVX2": _AVX2, "AVX512": (*_AVX2, *_AVX512)}
 _SOURCES = ("elementwise", "reductions", "memory", "chain", "layout", "pool", "vm")
 
 

@@ -114,6 +114,7 @@ def test_multi_npu_without_an_npu_is_an_error_and_not_cpu_jobs(tmp_path):
     assert reports(tmp_path) == []
 
 
+@pytest.mark.smoke
 def test_one_file_serves_both(tmp_path):
     config = placement.write_config(tmp_path)
     command = (sys.executable, "-m", "npu_strategy", "launch", "--config", config)

@@ -122,7 +122,9 @@ def fit(strategy, model_options=(), trainer_options=()):
 @pytest.mark.parametrize(
     ("strategy", "size"),
     [
-        *((name, size) for name in ("npu_ddp", "npu_fsdp", "fsdp2") for size in (2, 4)),
+        pytest.param("npu_ddp", 2, marks=pytest.mark.smoke),
+        ("npu_ddp", 4),
+        *((name, size) for name in ("npu_fsdp", "fsdp2") for size in (2, 4)),
         *((name, 2) for name in ("auto", "ddp", "ddp-instance", "fsdp", "fsdp_cpu_offload")),
         ("npu_ddp_find_unused_parameters_true", 2),
         ("fsdp-sharded", 2),

@@ -114,6 +114,29 @@ def test_no_compiler_says_what_to_install(part, cache, monkeypatch):
     assert ctypes.CDLL(str(build(part))).answer() == 42
 
 
+@pytest.mark.parametrize(
+    ("said", "cause"),
+    [
+        (
+            "x.cpp:1:10: fatal error: ATen/ATen.h: No such file or directory",
+            "ATen/ATen.h is not in",
+        ),
+        ("x.cpp:1:10: fatal error: 'c10/x.h' file not found", "c10/x.h is not in"),
+        ("x.cpp:1:10: fatal error: span: No such file or directory", "too old"),
+        ("c++: error: unrecognized command line option -std=c++20", "too old"),
+        ("c++: fatal error: Killed signal terminated program cc1plus", "out of memory"),
+        ("fatal error: error writing to /tmp/x.s: No space left on device", "disk is full"),
+        ("x.cpp:3:1: error: no member named x", "do not support"),
+    ],
+)
+def test_a_failed_build_names_its_cause(part, tmp_path, monkeypatch, said, cause):
+    (tmp_path / "said").write_text(f"{said}\n")
+    monkeypatch.setenv("CXX", f"sh -c 'cat {tmp_path}/said; exit 1'")
+    with pytest.raises(BuildError) as raised:
+        build(part)
+    assert cause in str(raised.value).partition("The compiler said")[0]
+
+
 def test_a_compile_error_shows_the_compiler_s_words(part, source, cache):
     source.write_text("#error out of order\n")
     with pytest.raises(BuildError, match="out of order"):

@@ -1,10 +1,11 @@
 """Each way in which a machine is not ready gets its own message. No torch is imported here."""
 
 import os
+import sys
 
 import pytest
 
-from tests.support.process import last_json, run_python
+from tests.support.process import last_json, run, run_python
 
 pytestmark = pytest.mark.no_device
 
@@ -110,3 +111,18 @@ def test_a_cann_that_does_not_load_names_its_set_up_script(machine, install_cann
     (home / "lib64/libnpusim.so").unlink()
     _, message = problems(ASCEND_HOME_PATH=home, **machine())
     assert f"source {home}/set_env.sh" in message
+
+
+def test_a_tuning_key_that_torch_npu_lacks_is_refused_before_it_is_loaded(machine, tmp_path):
+    variables = machine(torch="2.10.0", torch_npu="2.10.0.post4")
+    (library := tmp_path / "packages/torch_npu/lib/libtorch_npu.so").parent.mkdir()
+    library.write_bytes(b"\0max_split_size_mb\0segment_size_mb\0")
+    settings = "runtime: sim\nallocator: {max_split_size_mb: 64, large_segment_size_mb: 32}"
+    (config := tmp_path / "job.yaml").write_text(settings)
+    for arguments, named in (
+        (("-c", "import torch"), config),
+        (("-c", "import npu_strategy, sys; npu_strategy.configure(sys.argv[1])", config), None),
+        (("-m", "npu_strategy", "check", config), None),
+    ):
+        result = run(sys.executable, *arguments, config=named, check=False, **variables)
+        assert "torch-npu 2.10.0.post4 does not know large_segment_size_mb." in result.stderr

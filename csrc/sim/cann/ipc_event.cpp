@@ -7,12 +7,12 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstring>
 #include <filesystem>
 #include <map>
 #include <thread>
 
+#include "cann/bit_cast.h"
 #include "sim/cann/file_lock.h"
 #include "sim/cann/memory.h"
 
@@ -137,7 +137,7 @@ IpcEvent::IpcEvent(Device& device)
   for (Slot::Record& record : slot_->records) {
     record.finished_ticket = 0;
   }
-  key_ = std::bit_cast<uint64_t>(Key{.process = static_cast<uint64_t>(getpid()),
+  key_ = npu::bit_cast<uint64_t>(Key{.process = static_cast<uint64_t>(getpid()),
                                      .descriptor = static_cast<uint64_t>(table_->file),
                                      .slot = index,
                                      .generation = ++slot_->generation});
@@ -147,7 +147,7 @@ IpcEvent::IpcEvent(Device& device)
 IpcEvent::IpcEvent(Device& device, const IpcEventHandle& handle)
     : Event(device, Kind::kReusable, kEventIpc), imported_(true) {
   std::memcpy(&key_, handle.bytes, sizeof key_);
-  const auto key = std::bit_cast<Key>(key_);
+  const auto key = npu::bit_cast<Key>(key_);
   if (static_cast<int>(key.process) == getpid()) {
     fail(kRtParamInvalid, "an event cannot be opened by the process that exported it");
   }

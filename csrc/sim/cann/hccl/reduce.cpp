@@ -1,10 +1,11 @@
 #include "sim/cann/hccl/reduce.h"
 
 #include <array>
-#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
+
+#include "cann/bit_cast.h"
 
 namespace npu::sim::hccl {
 namespace {
@@ -18,9 +19,9 @@ struct Plain {
 
 struct BFloat16 {
   using Stored = uint16_t;
-  static float load(uint16_t bits) { return std::bit_cast<float>(uint32_t{bits} << 16); }
+  static float load(uint16_t bits) { return npu::bit_cast<float>(uint32_t{bits} << 16); }
   static uint16_t store(float value) {
-    const auto bits = std::bit_cast<uint32_t>(value);
+    const auto bits = npu::bit_cast<uint32_t>(value);
     return std::isnan(value) ? 0x7FC0 : (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
   }
 };
@@ -30,12 +31,12 @@ struct Float16 {
   static float load(uint16_t bits) {
     const uint32_t rest = (bits & 0x7FFFU) << 13;
     // The product moves the exponent's bias from 15 to 127, and normalises subnormals.
-    const float size = (bits & 0x7C00) == 0x7C00 ? std::bit_cast<float>(rest | 0x7F800000U)
-                                                 : std::bit_cast<float>(rest) * 0x1p112F;
+    const float size = (bits & 0x7C00) == 0x7C00 ? npu::bit_cast<float>(rest | 0x7F800000U)
+                                                 : npu::bit_cast<float>(rest) * 0x1p112F;
     return (bits & 0x8000) != 0 ? -size : size;
   }
   static uint16_t store(float value) {
-    const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 16) & 0x8000;
+    const uint32_t sign = (npu::bit_cast<uint32_t>(value) >> 16) & 0x8000;
     const float size = std::fabs(value);
     if (!(size < 65520.0F)) {
       return sign | (std::isnan(value) ? 0x7E00 : 0x7C00);
@@ -43,7 +44,7 @@ struct Float16 {
     if (size < 0x1p-14F) {
       return sign | static_cast<uint32_t>(std::nearbyint(size * 0x1p24F));
     }
-    const uint32_t bits = std::bit_cast<uint32_t>(size) - (112U << 23);
+    const uint32_t bits = npu::bit_cast<uint32_t>(size) - (112U << 23);
     return sign | ((bits + 0xFFF + ((bits >> 13) & 1)) >> 13);
   }
 };
