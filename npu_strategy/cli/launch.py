@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+import tempfile
 from typing import Any, NoReturn
 
 from npu_strategy._env import MASK
@@ -24,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
         raise UserError(f"no such script: {words[0]}")
     options.activate(arguments)
     launcher = [sys.executable, "-m", "accelerate.commands.launch"]
-    flags = ["--config_file", _file_in_memory(accelerate_settings())]
+    flags = ["--config_file", _unnamed_file(accelerate_settings())]
     replace_process([*launcher, *flags, *["--module"] * arguments.module, *words])
 
 
@@ -65,9 +66,11 @@ def _device_count() -> int:
     return installed
 
 
-def _file_in_memory(settings: dict[str, Any]) -> str:
+def _unnamed_file(settings: dict[str, Any]) -> str:
     """A path that survives exec, and that nobody has to delete."""
-    descriptor = os.memfd_create("accelerate-config", 0)
-    with os.fdopen(descriptor, "w", closefd=False) as file:
+    # conda builds Python without os.memfd_create.
+    with tempfile.TemporaryFile("w") as file:
         json.dump(settings, file)
+        descriptor = os.dup(file.fileno())
+    os.set_inheritable(descriptor, True)
     return f"/proc/self/fd/{descriptor}"
