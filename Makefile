@@ -12,9 +12,7 @@ HAS_VENDOR_LANE := $(VENDOR_LANE) python -c \
 	'import sys, npu_strategy._sim as sim; sys.exit(bool(sim.choose().problems()))'
 vendor = if $(HAS_VENDOR_LANE); then $(VENDOR_LANE) $(1); else $(NO_VENDOR_LANE); fi
 
-# Other releases of torch-npu, each with the torch that it needs. PyPI has CPU builds of none of
-# those, so each gets a conda environment, in which this package is installed as a user would.
-CONDA ?= micromamba
+# Other releases of torch-npu. Each gets a conda environment, with this package installed in it.
 RELEASES := 2.7.1.post11 2.10.0.post7 2.14.0
 SITE_RELEASE := 2.10.0.post7
 VENDOR_TESTS := not (no_device or release)
@@ -82,10 +80,5 @@ clean:
 
 .PRECIOUS: .venv/torch-npu-%/.installed
 .venv/torch-npu-%/.installed: requirements-dev.txt
-	rm -rf $(@D)
-	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge pip \
-		python=$(if $(filter 2.14%,$*),3.13,3.11) "pytorch=$$(echo $* | cut -d. -f1,2).*=cpu_*"
-	sed -e '/^torch==/d' -e '/^# Linters/,$$d' $< > $(@D)/requirements.txt
-	$(@D)/bin/pip install --quiet -r $(@D)/requirements.txt
-	$(@D)/bin/pip install --quiet --no-deps torch-npu==$*
+	.ci/release_environment $* $(CURDIR)/$(@D)
 	touch $@
