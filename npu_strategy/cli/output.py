@@ -18,7 +18,8 @@ def print_table(title: str, rows: Iterable[Sequence[str]], style: str = "cyan") 
 
     table = Table.grid(padding=(0, 2))
     for row in rows:
-        table.add_row(*map(Text, row))
+        # rich measures an empty column as narrower than it draws it, and then wraps another.
+        table.add_row(*(Text(cell or " ") for cell in row))
     if not table.row_count:
         return
     table.columns[0].style = style

@@ -75,12 +75,23 @@ class _Link:
         _links.add(self)
 
     def hand_over(self, index: int, gradients: Gradients) -> None:
+        if _is_batched(next((g for g in gradients if g is not None), None)):
+            raise RuntimeError(
+                "npu_dp cannot run a batched backward pass, as `is_grads_batched=True`,"
+                " `vectorize=True` and `vmap` over `autograd.grad` do. Turn that off, or use"
+                " `torch.func.jacrev`."
+            )
         task = torch._C._current_graph_task_id()
         self._arrived.setdefault(task, self._nothing.copy())[index] = gradients
 
     def carry_back(self) -> Gradients:
         with self._streams.restored():
             return self._backward(self._arrived.pop(torch._C._current_graph_task_id()))
+
+
+def _is_batched(gradient: Tensor | None) -> bool:
+    checks = torch._C._functorch.is_batchedtensor, torch._C._functorch.is_legacy_batchedtensor
+    return gradient is not None and any(check(gradient) for check in checks)
 
 
 def _token() -> Tensor:

@@ -64,7 +64,7 @@ class Engine:
             _runtime.current_stream(self.devices[0])
             if len(self.devices) == 1 or self._has_old_backward_hooks(modules):
                 return call()
-            entry_points.TABLE.require()
+            entry_points.install()
             step = self._new_step(
                 Placement(self.devices, modules, self._sizes(batch), self._count), batch
             )
@@ -161,7 +161,9 @@ def _modules_in(module: nn.Module, found: dict[int, nn.Module]) -> dict[int, nn.
 
 def _returned(x: Tensor) -> Tensor:
     """A slice, such as the last position's logits, must not bring all of its base along."""
-    is_slice = type(x) is Split and x.base is not None and x.shape.numel() < x.base.shape.numel()
+    is_slice = (
+        type(x) is Split and x.view_base is not None and x.shape.numel() < x.view_base.shape.numel()
+    )
     return copy_to_first(x) if is_slice else make_whole(x)
 
 

@@ -66,7 +66,7 @@ def _follow_own_node(x: Any) -> None:
     if isinstance(x, Gathered):
         [[x.whole]] = cross([x], [[x.whole.detach()]], x.cut.devices, lambda rows: rows[0])
     elif isinstance(x, Wrapper):
-        x.__class__, x.base = Pending, None
+        x.__class__, x.view_base = Pending, None
         resolve(x)
 
 
@@ -176,6 +176,25 @@ def _enter_transform(stock: Stock, x: Any, *args: Any) -> Any:
     if isinstance(x, Wrapper) and (step := active()):
         step.gathering("torch.func", [x])
     return stock(make_whole(x), *args)
+
+
+def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
+    """`tensor.data = other` asks this of the dispatcher, and then takes the memory of `other`."""
+    whole = make_whole(other)
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        if whole is not other:
+            other.data = whole
+        return bool(torch.ops.aten._has_compatible_shallow_copy_type(tensor, whole))
+
+
+@functools.cache
+def install() -> torch.library.Library:
+    """The result must be kept, or torch drops the kernel."""
+    TABLE.require()
+    library = torch.library.Library("aten", "IMPL")
+    # Only tensors and modes that have `__torch_dispatch__` reach this key.
+    library.impl("_has_compatible_shallow_copy_type", _can_swap_data, "PythonTLSSnapshot")
+    return library
 
 
 TABLE = Table(

@@ -121,12 +121,11 @@ class Placement:
         if self._groups is None:
             self._groups = _group_weights(self._modules, npu(devices[0]))
         is_trained = tensor.requires_grad
-        # An unused member of a group would have its hooks called with None.
+        # An unused member of a group would have its hooks called, with no gradient.
         group = [
             (member, entry)
             for member in self._groups.get(id(tensor), [tensor])
-            if member is tensor
-            or (member.requires_grad == is_trained and not member._backward_hooks)
+            if member is tensor or (member.requires_grad == is_trained and not _has_hooks(member))
             if devices not in (entry := self._entry(member)).made
         ]
         on_sum = self._on_sum if id(tensor) in self._groups else None
@@ -165,6 +164,10 @@ class Placement:
                         copy.data.copy_(new)
                     else:
                         copy.data = new
+
+
+def _has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 def _make(tensor: Tensor, key: _Key) -> Sequence[Tensor]:

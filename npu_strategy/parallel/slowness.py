@@ -37,7 +37,7 @@ class MeasuredStep(Step):
     def by_rule(self, rule: Rule, func: Any, args: Any, kwargs: Any, is_split: bool) -> Any:
         found = super().by_rule(rule, func, args, kwargs, is_split)
         if rule.kind is not Kind.OPEN:
-            new = [t for t in tensors_in(found) if type(t) is Split and t.memory is None]
+            new = [t for t in tensors_in(found) if type(t) is Split and t.shared_data is None]
             self.shared += sum(math.prod(t.shape) for t in new)
         return found
 

@@ -23,14 +23,16 @@ clock = itertools.count()
 
 
 class Wrapper(Tensor):
+    """Users and libraries set attributes on tensors too, so these avoid names such as `meta`."""
+
     pieces: list[Tensor]
     """Ordinary tensors with ordinary autograd graphs, one for each device that has rows."""
     cut: Cut
-    meta: Tensor | None = None
+    whole_meta: Tensor | None = None
     """A meta tensor with the strides and offset that one device would have. None if contiguous."""
-    memory: "Memory | None" = None
+    shared_data: "Memory | None" = None
     """Set once another wrapper shares the pieces' memory."""
-    base: "Wrapper | None" = None
+    view_base: "Wrapper | None" = None
     """What autograd would take this to be a view of."""
     version_group: int = 0
     """Aliases in one group have a version counter in common. `.data` starts a new group."""
@@ -38,7 +40,7 @@ class Wrapper(Tensor):
     """Whether some gradient may reach the pieces already."""
     earlier: tuple[list[Tensor], Any] | None = None
     """The pieces from before `anchor` or `make_whole`, and the node that then took their place."""
-    gradient: Tensor | None = None
+    whole_grad: Tensor | None = None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return snapshot(self).__reduce_ex__(protocol)
@@ -81,7 +83,7 @@ class Memory:
     def __init__(self, root: Wrapper) -> None:
         # Detached, so that a detached alias does not keep the graph alive.
         self.pieces = list(map(Tensor.detach, root.pieces))
-        self.cut, self.meta = root.cut, meta_of(root)
+        self.cut, self.whole_meta = root.cut, meta_of(root)
         self._members = [weakref.ref(root)]
 
     def add(self, member: Wrapper) -> None:
@@ -104,7 +106,7 @@ def wrap(pieces: list[Tensor], cut: Cut, meta: Tensor | None = None, cls: Any = 
     x: Any = Tensor._make_wrapper_subclass(cls, shape, strides, offset, None, dtype, device=device)
     # Native code that is handed the wrapper then gets an error in place of a null pointer.
     torch._C._set_throw_on_mutable_data_ptr(x)
-    x.pieces, x.cut, x.meta = pieces, cut, meta
+    x.pieces, x.cut, x.whole_meta = pieces, cut, meta
     x.shape, x.ndim, x.dtype, x.device = shape, len(shape), dtype, device
     return x
 
@@ -124,9 +126,9 @@ def dense_meta(shape: Sequence[int], dtype: torch.dtype, order: list[int]) -> Te
 
 
 def meta_of(x: Wrapper) -> Tensor:
-    if x.meta is None:
-        x.meta = _contiguous_meta(x.shape, x.dtype)
-    return x.meta
+    if x.whole_meta is None:
+        x.whole_meta = _contiguous_meta(x.shape, x.dtype)
+    return x.whole_meta
 
 
 @functools.lru_cache(1024)
@@ -137,10 +139,10 @@ def _contiguous_meta(shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 def alias(x: Wrapper, pieces: list[Tensor], cut: Cut, meta: Tensor, cls: Any = Split) -> Any:
     """A wrapper of pieces that share memory with those of `x`, and have a graph of their own."""
-    x.memory = x.memory or Memory(x)
+    x.shared_data = x.shared_data or Memory(x)
     result = wrap(pieces, cut, meta, cls)
-    result.memory, result.version_group = x.memory, x.version_group
-    x.memory.add(result)
+    result.shared_data, result.version_group = x.shared_data, x.version_group
+    x.shared_data.add(result)
     return result
 
 
@@ -149,14 +151,18 @@ def detached(x: Wrapper, cls: Any = Split) -> Any:
 
 
 def views_of(x: Wrapper) -> list[Wrapper]:
-    return [member for member in x.memory.members() if member.base is x] if x.memory else []
+    return (
+        [member for member in x.shared_data.members() if member.view_base is x]
+        if x.shared_data
+        else []
+    )
 
 
 def note_write(x: Wrapper) -> None:
     """Let autograd notice that a wrapper which it saved has been changed through its pieces."""
-    members = x.memory.members() if x.memory else [x]
+    members = x.shared_data.members() if x.shared_data else [x]
     torch._C._increment_version([m for m in members if m.version_group == x.version_group])
-    if x.base is None and not views_of(x) and torch.is_grad_enabled():
+    if x.view_base is None and not views_of(x) and torch.is_grad_enabled():
         x.is_used = False
 
 
@@ -199,8 +205,8 @@ def make_whole(x: Tensor) -> Tensor:
         return x
     if not isinstance(x, Gathered):
         with _recording():
-            memory = x.memory or Memory(x)
-            data = gather(memory.pieces, memory.cut, memory_order(memory.meta))
+            memory = x.shared_data or Memory(x)
+            data = gather(memory.pieces, memory.cut, memory_order(memory.whole_meta))
             for member in memory.members():
                 _become_window(member, data)
     assert isinstance(x, Gathered)
@@ -209,14 +215,14 @@ def make_whole(x: Tensor) -> Tensor:
 
 def _become_window(x: Any, data: Tensor) -> None:
     resolve(x)
-    if x.base is None:
+    if x.view_base is None:
         whole = attach(_window(data, meta_of(x)).data, x.pieces, x.cut)
     else:
-        whole = _window(x.base.whole, meta_of(x))
+        whole = _window(x.view_base.whole, meta_of(x))
     if x.pieces[0].retains_grad:
         whole.retain_grad()
     x.earlier = graph_pieces(x), whole.grad_fn
-    x.__class__, x.whole, x.since, x.memory = Gathered, whole, next(clock), None
+    x.__class__, x.whole, x.since, x.shared_data = Gathered, whole, next(clock), None
 
 
 def _window(data: Tensor, meta: Tensor) -> Tensor:

@@ -42,6 +42,7 @@ _ONLY_SPLIT = (Split,)
 _ORDINARY = frozenset({Tensor, nn.Parameter})
 _KNOWN = _ORDINARY | {Split, Pending, Gathered}
 _NEEDS_A_SPLIT = (Kind.PLAIN, Kind.WRAPPER)
+_PARSED_BY_HAND = frozenset({Tensor.new, Tensor.new_tensor})
 
 RECOMPUTING = threading.RLock()
 """Each device's thread may find that a checkpointed region has yet to be recomputed."""
@@ -62,6 +63,9 @@ class Step(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, rule = kwargs or {}, RULES.get(func)
+        if rule is None or func in _PARSED_BY_HAND:
+            # Setters and constructors leave their values out of `types`.
+            types = tuple({*types, *map(type, tensors_in((args, kwargs)))})
         is_split = types == _ONLY_SPLIT
         if not is_split and types and not _ORDINARY.issuperset(types):
             for tensor in tensors_in((args, kwargs)):
@@ -85,9 +89,11 @@ class Step(TorchFunctionMode):
             return rule.apply(call)
         if kwargs:
             _read_keywords(call)
-        # A transfer would drop a transform's extra axis, or a tangent.
+        # A transfer would drop a transform's extra axis or a tangent, and cannot be traced.
         is_transformed = (
-            torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+            torch._C._are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
+            or torch._C._is_tracing()
         )
         if is_transformed and rule.kind is not Kind.WRAPPER:
             raise Decline
@@ -204,14 +210,14 @@ def _read_keywords(call: Call) -> None:
     call.is_in_place |= bool(kwargs.get("inplace"))
     if not call.args:
         name = next((name for name in ("input", "query", "tensors") if name in kwargs), None)
-        if name is None:
+        if name is None or "condition" in kwargs:  # `where` takes its input second.
             raise Decline
         call.args, call.kwargs = (kwargs[name],), {k: v for k, v in kwargs.items() if k != name}
 
 
 def _write(call: Call) -> Any:
     x = call.input
-    is_partial = x.base is not None and len(x.base.pieces) != len(x.pieces)
+    is_partial = x.view_base is not None and len(x.view_base.pieces) != len(x.pieces)
     if is_partial and any(t.requires_grad for t in tensors_in((call.args, call.kwargs))):
         raise Decline  # Either all of a tensor's pieces require a gradient, or none does.
     found = call.rule.apply(call)

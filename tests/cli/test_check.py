@@ -45,6 +45,8 @@ def test_tables_in_a_pipe_are_plain_and_unwrapped(cli):
     assert "  npu:1  simulated device 3\n" in out
     assert "  ASCEND_RT_VISIBLE_DEVICES  1,3\n" in out
     assert "\x1b" not in out
+    _, out, _ = cli("check", CONFIGS / "direct.yaml")
+    assert ["allocator.kind", "direct"] in [line.split() for line in out.splitlines()]
 
 
 def test_tables_in_a_terminal_have_colour():

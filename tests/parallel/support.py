@@ -32,7 +32,7 @@ class Lambda(nn.Module):
 
 
 def new_step(batch=None, kind=Step):
-    entry_points.TABLE.require()
+    entry_points.install()
     return kind(Placement(DEVICES), batch)
 
 

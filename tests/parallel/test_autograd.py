@@ -193,6 +193,58 @@ def hooks_on_unused_weights_are_not_called(self, x):
     return self.layer(x)
 
 
+@case
+def an_optimizer_in_a_hook_leaves_unused_weights_alone(self, x):
+    def decay(weight):
+        weight.data.mul_(0.5)
+
+    for weight in self.parameters():
+        weight.register_post_accumulate_grad_hook(decay)
+    return self.layer(x)
+
+
+@case
+def weights_are_initialised_from_the_data(self, x):
+    self.head.weight.data = self.layer(x)[:3].detach().clone()
+    self.head.weight.data = self.head.weight.data + self.layer.weight @ self.layer.weight.T
+    return self.head(self.layer(x))
+
+
+@case
+def a_kept_gradient_goes_on_accumulating(self, x):
+    delta = (x * 0.1).requires_grad_()
+    self.layer(delta).sum().backward()
+    gradient = delta.grad.zero_()
+    self.layer(delta).square().sum().backward()
+    return gradient * 1
+
+
+@case
+def constructors_take_activations(self, x):
+    h, rows = self.layer(x), torch.arange(10, device=x.device)[None]
+    sparse = torch.sparse_coo_tensor(rows, h.detach().sum(1))
+    copied = x.new_tensor(h.detach())
+    return torch.as_tensor(h, device="cpu"), torch.asarray(h.detach()), copied, sparse._values()
+
+
+@case
+def users_set_their_own_attributes(self, x):
+    h = self.layer(x)
+    for name in ("meta", "base", "memory", "gradient"):
+        assert not hasattr(h, name)
+        setattr(h, name, {})
+    return h.view(-1).mul_(2)
+
+
+@case
+def a_module_is_traced(self, x):
+    return torch.jit.trace(self.layer, x, check_trace=False)(x[:7])
+
+
+case(lambda self, x: torch.where(condition=(h := self.layer(x)) > 0, input=h, other=h * h))
+case(lambda self, x: F.linear(x, self.layer.weight, self.layer(x)))
+
+
 def writes_between_uses(write):
     def forward(self, x):
         h = self.layer(x)
@@ -255,7 +307,7 @@ def statistics_change_between_uses(self, x):
         )
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.(script|trace)")
 @pytest.mark.parametrize(
     "function", CASES, ids=lambda f: f"{f.__name__}:{f.__code__.co_firstlineno}"
 )
@@ -305,6 +357,26 @@ def test_a_late_hook_that_changes_the_gradient_is_refused():
 
     with pytest.raises(RuntimeError, match="Register the hook first"):
         DataParallel(Lambda(forward))(X).sum().backward()
+
+
+def test_a_batched_backward_pass_is_refused_by_name():
+    model = DataParallel(Lambda(lambda self, x: self.layer(x)))
+    with pytest.raises(RuntimeError, match="vectorize=True"):
+        torch.autograd.functional.jacobian(model, X.to("npu:0"), vectorize=True)
+
+
+def test_a_weight_can_take_the_data_of_a_split_tensor_after_its_step():
+    def forward(self, x):
+        self.kept = self.layer(x).detach()
+
+    reference, model = Lambda(forward), DataParallel(Lambda(forward))
+    reference(X), model(X)
+    assert devices_of(model.module.kept) == [0, 1, 2, 3]
+    for module in (reference, model.module):
+        module.head.weight.data = module.kept
+        module.kept.mul_(2)
+    assert model.module.head.weight.device == torch.device("npu:0")
+    torch.testing.assert_close(model.module.head.weight.cpu(), reference.head.weight)
 
 
 def test_native_code_cannot_lose_a_gradient():

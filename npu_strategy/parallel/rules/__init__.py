@@ -118,7 +118,7 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
     (Rule(reductions.class_loss), _F, "cross_entropy nll_loss"),
     (Rule(reductions.ctc_loss), _F, "ctc_loss"),
     # Layers
-    (Rule(rows(1), HEAVY), _F, "linear"),
+    (Rule(layers.linear, HEAVY), _F, "linear"),
     (Rule(rows(2), HEAVY), _F, "conv1d conv_transpose1d"),
     (Rule(rows(3), HEAVY), _F, "conv2d conv_transpose2d"),
     (Rule(rows(4), HEAVY), _F, "conv3d conv_transpose3d"),

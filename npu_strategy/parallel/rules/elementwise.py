@@ -27,7 +27,7 @@ def leader(tensors: Any) -> Split:
 
 def pointwise(call: Call) -> Any:
     """All tensor arguments broadcast against one another."""
-    if len(call.args) == 1 and not call.kwargs and (x := call.input).meta is None:
+    if len(call.args) == 1 and not call.kwargs and (x := call.input).whole_meta is None:
         return result(call.run(x, call.placement.copies), x)
     x = call.input if call.is_in_place else leader((*call.args, *call.kwargs.values()))
     if call.kwargs.get("device") is not None:
@@ -45,9 +45,9 @@ def pointwise(call: Call) -> Any:
         return x
     meta = None
     is_alike = first.shape == x.pieces[0].shape and "memory_format" not in call.kwargs
-    if x.meta is not None and max(x.cut.sizes) == 1 and is_alike:
+    if x.whole_meta is not None and max(x.cut.sizes) == 1 and is_alike:
         # A piece of one row does not show where that axis would lie in memory.
-        meta = dense_meta(x.shape, first.dtype, memory_order(x.meta))
+        meta = dense_meta(x.shape, first.dtype, memory_order(x.whole_meta))
     return wrap(results, x.cut.along(first.ndim + from_end), meta)
 
 

@@ -1,5 +1,6 @@
 """Rules for a split tensor's own place in autograd, which in truth belongs to its pieces."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -30,7 +31,7 @@ def sources(x: Wrapper) -> list[Tensor]:
     if not isinstance(x, Gathered) or pieces is None:
         return pieces or [make_whole(x)]
     # The whole of a view hangs under that of its base, and not under its own pieces.
-    return pieces if x.base is None else [*pieces, x.whole]
+    return pieces if x.view_base is None else [*pieces, x.whole]
 
 
 def combine(x: Wrapper, gradients: Gradients) -> Tensor | None:
@@ -61,7 +62,7 @@ def requires_grad_(call: Call) -> Any:
     if sources(x)[0].requires_grad != wanted:
         for tensor in sources(x):
             tensor.requires_grad_(wanted)
-        x.base = None
+        x.view_base = None
         if isinstance(x, Gathered) and not wanted:
             x.whole = x.whole.detach()
     return None if call.func.__name__ == "__set__" else x
@@ -69,23 +70,50 @@ def requires_grad_(call: Call) -> Any:
 
 def get_grad(call: Call) -> Tensor | None:
     """What the sources have collected moves to the wrapper, so that a change to `.grad` lasts."""
-    x = call.args[0]
+    x: Wrapper = call.args[0]
     if graph_pieces(x) is None:
         return make_whole(x).grad
+    _collect(x)
+    _keep_collecting(x)
+    return x.whole_grad
+
+
+def _collect(x: Wrapper) -> None:
     new = combine(x, [tensor.grad for tensor in sources(x)])
     for tensor in sources(x):
         tensor.grad = None
-    if new is not None:
-        x.gradient = new if x.gradient is None else x.gradient + new
-    found: Tensor | None = x.gradient
-    return found
+    if new is None:
+        return
+    if x.whole_grad is not None and sources(x)[0].is_leaf and not new.requires_grad:
+        with torch.no_grad():
+            x.whole_grad += new
+    else:
+        x.whole_grad = new if x.whole_grad is None else x.whole_grad + new
+
+
+def _keep_collecting(x: Wrapper) -> None:
+    """Autograd adds to a leaf's gradient in place, which whoever holds that gradient must see."""
+    alive = weakref.ref(x)
+
+    def collect() -> None:
+        if (leaf := alive()) is not None and graph_pieces(leaf) is not None:
+            _collect(leaf)
+
+    for tensor in sources(x) if x.whole_grad is not None else ():
+        if tensor.is_leaf and tensor.requires_grad and not tensor._post_accumulate_grad_hooks:
+            tensor.register_post_accumulate_grad_hook(lambda _: _after_this_pass(collect))
+
+
+def _after_this_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def set_grad(call: Call) -> None:
     x, value = call.args[0], call.get(1, "value")
     for tensor in sources(x):
         tensor.grad = make_whole(value) if graph_pieces(x) is None else None
-    x.gradient = value
+    x.whole_grad = value
+    _keep_collecting(x)
 
 
 def _is_bypassed(x: Wrapper) -> bool:
@@ -95,7 +123,7 @@ def _is_bypassed(x: Wrapper) -> bool:
 
 def _anchor(x: Wrapper) -> Tensor:
     """A tensor that autograd tracks, through which all later uses of `x` flow."""
-    if isinstance(x, Gathered) or x.base is not None or views_of(x) or x.pieces[0].is_leaf:
+    if isinstance(x, Gathered) or x.view_base is not None or views_of(x) or x.pieces[0].is_leaf:
         return make_whole(x)
     with DisableTorchFunction(), torch.enable_grad():
         earlier, node = graph_pieces(x), join(x)
@@ -116,7 +144,7 @@ def register_hook(call: Call) -> Any:
     if not sources(x)[0].requires_grad:
         return sources(x)[0].register_hook(hook)  # This raises torch's own error.
     if _is_bypassed(x):
-        if x.base is not None:
+        if x.view_base is not None:
             make_whole(x)
         return _LateHook(x, hook)
     with DisableTorchFunction():
@@ -134,7 +162,7 @@ class _LateHook:
         def collect(position: int, gradient: Tensor) -> None:
             task = torch._C._current_graph_task_id()
             arrived[task][position] = gradient
-            torch.autograd.Variable._execution_engine.queue_callback(partial(finish, task))
+            _after_this_pass(partial(finish, task))
 
         def finish(task: int) -> None:
             gradients: Sequence[Tensor | None] = arrived.pop(task, ())

@@ -15,7 +15,7 @@ from npu_strategy.parallel.split import Split, use, wrap
 from npu_strategy.parallel.transfers import Cut, gather, scatter
 
 _Labels = Sequence[Hashable]
-_each_element = rows(0)
+_each_element, _each_row = rows(0), rows(1)
 
 
 def _contract(
@@ -38,6 +38,13 @@ def _contract(
         for i, (tensor, own) in enumerate(zip(operands, labels, strict=True))
     ]
     return columns, x.cut.along(output.index(label))
+
+
+def linear(call: Call) -> Any:
+    bias = call.get(2, "bias")
+    if bias is not None and bias.ndim > 1:  # It may differ from row to row.
+        raise Decline
+    return _each_row(call)
 
 
 def matmul(call: Call) -> Any:

@@ -25,7 +25,7 @@ _ALL = slice(None)
 def _view(x: Split, pieces: list[Tensor], cut: Cut, meta: Tensor) -> Split:
     view: Split = alias(x, pieces, cut, meta)
     if torch.is_grad_enabled():
-        view.base = x if x.base is None else x.base
+        view.view_base = x if x.view_base is None else x.view_base
     return view
 
 
@@ -63,7 +63,7 @@ def broadcast_tensors(call: Call) -> Any:
 def reshape(call: Call) -> Any:
     """A cut is a pattern in the flat order of the elements, so any shape that has it will do."""
     x, meta = call.input, _on_meta(call)
-    if meta is x.meta:
+    if meta is x.whole_meta:
         return x
     if meta.dtype != x.dtype or not meta.numel():
         raise Decline
