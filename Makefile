@@ -36,10 +36,12 @@ test-full: native .venv/torch-npu/.installed
 
 test-releases: $(RELEASES:%=test-release-%)
 
-# setuptools never removes a file from its copy of the package, and the compiled parts can stay.
+# setuptools never removes a file from its copy of the package, so that copy is made anew. Each
+# environment has a build directory of its own, since it may have a compiler of its own.
 test-release-%: .venv/torch-npu-%/.installed
-	if [ -d build ]; then find build -path 'build/lib.*' -type f ! -name '*.so' -delete; fi
-	$(call release,$*) pip install --quiet --no-build-isolation --no-deps .
+	rm -rf build/$*/lib.*
+	printf '[build]\nbuild_base = build/$*\n' > $(<D)/setup.cfg
+	$(call release,$*) DIST_EXTRA_CONFIG=$(<D)/setup.cfg pip install --quiet --no-build-isolation --no-deps .
 	$(call release,$*) pytest -m '$(VENDOR_TESTS)' $(TESTS)
 
 release-check: native .venv/torch-npu/.installed test-releases

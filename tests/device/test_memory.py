@@ -57,4 +57,5 @@ def test_a_loader_pins_its_batches():
     loader = torch.utils.data.DataLoader(torch.arange(4.0), batch_size=2, pin_memory=True)
     assert [batch.is_pinned() for batch in loader] == [True, True]
     assert not torch.ones(2).is_pinned()
-    torch.accelerator.empty_host_cache()
+    if hasattr(torch.accelerator, "empty_host_cache"):
+        torch.accelerator.empty_host_cache()

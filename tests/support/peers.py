@@ -77,8 +77,11 @@ class Peer:
 
 
 def shared_memory_files(maker="*"):
-    """torch names them by process id. Those are reused, so subtract the files that were there."""
-    return set(Path("/dev/shm").glob(f"*_{maker}_*"))
+    """torch names them by process id. Those are reused, so subtract the files that were there.
+
+    The OpenMP library of conda's torch has one in every process, which is none of our business.
+    """
+    return set(Path("/dev/shm").glob(f"*_{maker}_*")) - set(Path("/dev/shm").glob("__KMP_*"))
 
 
 def eventually(condition, seconds=30):
