@@ -1,6 +1,7 @@
 """A training step with the engine of `npu_dp`."""
 
 import copy
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -76,6 +77,8 @@ def compute_bound(count: int) -> Figure:
 
 
 def measure() -> Iterator[Figure]:
+    # With torch_npu's task queue, the stock class fails at random: see docs/data-parallel.md.
+    os.environ["TASK_QUEUE_ENABLE"] = "0"
     devices(2)
     torch.set_num_threads(1)
     rows, sequences = torch.randn(32, 16, device="npu:0"), torch.randn(8, 8, 32, device="npu:0")

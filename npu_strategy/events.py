@@ -110,7 +110,7 @@ class Event:
     def query(self) -> bool:
         """Whether the latest record, if there is one, has completed."""
         self._require_visible()
-        return self._event is None or self._event.done()
+        return self._event is None or _opened(self._event).done()
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the latest record. Raises TimeoutError after `timeout` seconds."""
@@ -141,7 +141,7 @@ class Event:
         if not self.interprocess:
             raise RuntimeError("Only an Event(interprocess=True) can be shared or pickled.")
         if self._ipc_handle is None:
-            event = self._created_on(_runtime.npu().current_device())
+            event = _opened(self._created_on(_runtime.npu().current_device()))
             self._ipc_handle = event.exported()
             _exported[self._ipc_handle] = event
         return self._ipc_handle
@@ -201,6 +201,7 @@ class Event:
     def _wait_until(self, deadline: float) -> None:
         if (event := self._event) is None:
             return
+        _opened(event)
         if deadline == math.inf and not self.blocking:
             event.synchronize()
             return
@@ -226,6 +227,18 @@ class ExternalEvent(Event):
 
     def __init__(self) -> None:
         super().__init__(external=True)
+
+
+def _opened(event: _C.Event) -> _C.Event:
+    _runtime.open_device(event.device)
+    return event
+
+
+def wait_stream(waiter: Any, other: Any) -> None:
+    """``waiter.wait_stream(other)``, whose event may discard a failed launch as it is destroyed."""
+    event = Event()
+    event.record(other)
+    event.wait(waiter)
 
 
 def _checked_stream(stream: Any) -> Any:

@@ -10,10 +10,11 @@ import threading
 import pytest
 import torch
 
-from npu_strategy import Event
+from npu_strategy import _C, Event
 from npu_strategy.events import ExternalEvent, interprocess_supported
 from tests.support import simulator
 from tests.support.ordering import held_stream, hidden, late_upload, open_devices, read_on
+from tests.support.peers import Peer
 from tests.support.process import environment, run_python
 
 PATIENCE = 30
@@ -242,6 +243,33 @@ def test_interprocess_events_are_refused_where_cann_has_none(function):
         ):
             with pytest.raises(RuntimeError, match="no interprocess events"):
                 create()
+
+
+def ask_twice_while_the_driver_refuses(function):
+    with simulator.fault(function, count=0, code=507899) as hits:
+        return interprocess_supported(), interprocess_supported(), hits()
+
+
+@pytest.mark.parametrize("function", ["aclrtIpcGetEventHandle", "aclrtCreateEventExWithFlag"])
+def test_any_failure_of_the_probe_means_no_and_is_remembered(function):
+    with Peer() as peer:
+        assert peer(ask_twice_while_the_driver_refuses, function) == (False, False, 1)
+
+
+def test_driver_25_shares_events_only_with_small_pages():
+    assert (_C.driver_shares_events(4096), _C.driver_shares_events(65536)) == (True, False)
+
+
+@pytest.mark.parametrize("timeout", [None, PATIENCE])
+def test_cann_is_asked_to_wait_only_for_an_interprocess_event_that_is_complete(timeout):
+    """Its own wait sleeps in steps of 100 ms."""
+    stream = torch.npu.Stream(0)
+    _tensor, _values = late_upload(stream, delay=0.3)
+    event = recorded(stream, interprocess=True)
+    with simulator.counted_calls() as counts:
+        event.synchronize(timeout)
+    assert event.query()
+    assert counts["aclrtQueryEventStatus"] > 1
 
 
 @pytest.mark.no_device

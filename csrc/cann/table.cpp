@@ -67,6 +67,7 @@ void load(const Libraries& libraries) {
   NPU_ACL_REQUIRED_FUNCTIONS(NPU_REQUIRED)
   NPU_ACL_OPTIONAL_FUNCTIONS(NPU_OPTIONAL)
   NPU_ACL_IPC_FUNCTIONS(NPU_OPTIONAL)
+  NPU_OPTIONAL(, aclrtGetLogicDevIdByUserDevId, )
   NPU_HCCL_FUNCTIONS(NPU_HCCL)
   resolve(*state, open_library(libraries.driver), "drvGetDevNum", state->table.drvGetDevNum, false);
 

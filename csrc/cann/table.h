@@ -18,6 +18,8 @@ struct Table {
   NPU_ACL_OPTIONAL_FUNCTIONS(NPU_TABLE_ENTRY)
   NPU_ACL_IPC_FUNCTIONS(NPU_TABLE_ENTRY)
   NPU_HCCL_FUNCTIONS(NPU_TABLE_ENTRY)
+  // Optional, and not in the lists because older torch-npu wheels have no header to check it by.
+  NPU_TABLE_ENTRY(AclStatus, aclrtGetLogicDevIdByUserDevId, (int32_t, int32_t*))
   // From the driver. It counts devices without starting the runtime.
   NPU_TABLE_ENTRY(int, drvGetDevNum, (uint32_t*))
 #undef NPU_TABLE_ENTRY

@@ -41,6 +41,17 @@ cann::ContextHandle current_context() {
   return context;
 }
 
+// A thread with no context counts as being on aclInit's default device, and CANN cannot take a
+// context away again. Null if there is no default, or if we have not opened it.
+cann::ContextHandle default_context() {
+  int32_t device = 0;
+  if (cann::table().aclrtGetDevice(&device) != cann::kSuccess) {
+    cann::table().aclGetRecentErrMsg();
+    return nullptr;
+  }
+  return contexts.at(device);
+}
+
 }  // namespace
 
 void start() {
@@ -84,6 +95,27 @@ int device_count() {
   return static_cast<int>(cann::visible_devices(static_cast<int>(installed)).size());
 }
 
+bool follows_mask() {
+  start();
+  uint32_t installed = cann::kMaxDevices;
+  if (cann::table().drvGetDevNum != nullptr) {
+    NPU_CALL(drvGetDevNum, &installed);
+  }
+  const std::vector<int> wanted = cann::visible_devices(static_cast<int>(installed));
+  if (static_cast<int>(wanted.size()) != device_count()) {
+    return false;
+  }
+  const auto id_of = cann::table().aclrtGetLogicDevIdByUserDevId;
+  for (int device = 0; id_of != nullptr && device < device_count(); ++device) {
+    int32_t id = 0;
+    NPU_CALL(aclrtGetLogicDevIdByUserDevId, device, &id);
+    if (id != wanted[device]) {
+      return false;
+    }
+  }
+  return true;
+}
+
 void check_device(int device) {
   if (const int count = device_count(); device < 0 || device >= count) {
     const std::string visible = count == 0
@@ -109,8 +141,10 @@ void bind_thread(int device) {
 DeviceGuard::DeviceGuard(int device) {
   start();
   check_device(device);
-  const cann::ContextHandle current = current_context();
-  if (current != nullptr && current == contexts.at(device)) {
+  cann::ContextHandle current = current_context();
+  if (current == nullptr) {
+    current = default_context();
+  } else if (current == contexts.at(device)) {
     return;
   }
   try {

@@ -16,6 +16,8 @@ NPU_API bool in_bad_fork();
 
 // The visible devices. Before the start it asks the driver, and so starts nothing.
 NPU_API int device_count();
+// Whether the runtime, which reads the device mask once, has the devices that it names now.
+NPU_API bool follows_mask();
 // Throws unless the index names a visible device.
 NPU_API void check_device(int device);
 
@@ -36,7 +38,7 @@ class NPU_API DeviceGuard {
 
 NPU_API void synchronize_device(int device);
 
-// For destructors and deleters, which must not throw.
+// For a failure that loses no work, where nobody can catch it: in a destructor or a deleter.
 NPU_API void log_ignored(const char* activity, const std::exception& error) noexcept;
 
 }  // namespace npu::core

@@ -1,7 +1,11 @@
 #include "core/event.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
+#include <map>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -16,9 +20,53 @@ namespace {
 constexpr uint32_t kFlagsWithoutEx = 0xE;
 constexpr std::chrono::microseconds kPollInterval{200};
 
+// Beyond this, CANN's own steps of 100 ms add little to a wait.
+constexpr std::chrono::milliseconds kLongestPolling{1000};
+
 std::atomic<bool> abandoned = false;
 
+bool poll(cann::EventHandle event, std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  while (!is_complete(event)) {
+    if (std::chrono::steady_clock::now() >= deadline) {
+      return false;
+    }
+    std::this_thread::sleep_for(kPollInterval);
+  }
+  return true;
+}
+
+// Which error means "unsupported" depends on the chip, the runtime and the driver.
+bool can_export_an_event(int device) {
+  try {
+    Event(device, Event::Kind::kInterprocess).exported();
+    return true;
+  } catch (const cann::Error&) {
+    return false;
+  }
+}
+
 }  // namespace
+
+bool is_complete(cann::EventHandle event) {
+  cann::EventStatus status = cann::kEventNotReady;
+  NPU_CALL(aclrtQueryEventStatus, event, &status);
+  return status == cann::kEventComplete;
+}
+
+void synchronize_interprocess(cann::EventHandle event) {
+  poll(event, kLongestPolling);
+  // Only this call reports a failed device.
+  NPU_CALL(aclrtSynchronizeEvent, event);
+}
+
+bool driver_shares_events(long page_size) {
+  cann::PackageVersion version{};
+  const auto ask = cann::table().aclsysGetCANNVersion;
+  return page_size == 4096 ||
+         (ask != nullptr && ask(cann::kDriverPackage, &version) == cann::kSuccess &&
+          std::strtol(version.version, nullptr, 10) >= 26);
+}
 
 void abandon_events() { abandoned = true; }
 
@@ -28,16 +76,15 @@ bool Event::interprocess_supported(int device) {
       table.aclrtIpcOpenEventHandle == nullptr) {
     return false;
   }
-  try {
-    const Event trial(device, Kind::kInterprocess);
-    return true;
-  } catch (const cann::Error& error) {
-    // A runtime that predates the flag calls it invalid.
-    if (error.code() == cann::kRtNotSupported || error.code() == cann::kRtParamInvalid) {
-      return false;
-    }
-    throw;
+  static std::mutex mutex;
+  static auto* known = new std::map<int, bool>;
+  const DeviceGuard guard(device);
+  const std::scoped_lock lock(mutex);
+  if (!known->contains(device)) {
+    known->emplace(device,
+                   driver_shares_events(sysconf(_SC_PAGESIZE)) && can_export_an_event(device));
   }
+  return known->at(device);
 }
 
 Event::Event(int device, Kind kind)
@@ -66,7 +113,7 @@ Event::~Event() {
     return;
   }
   try {
-    const DeviceGuard guard(device_);
+    // It needs no context, and a thread that has none must not be given one.
     NPU_CALL(aclrtDestroyEvent, handle_);
   } catch (const std::exception& error) {
     log_ignored("destroying an event", error);
@@ -121,42 +168,42 @@ bool Event::done() const {
     return true;
   }
   const DeviceGuard guard(device_);
-  cann::EventStatus status = cann::kEventNotReady;
-  NPU_CALL(aclrtQueryEventStatus, handle_, &status);
-  return status == cann::kEventComplete;
+  return is_complete(handle_);
 }
 
 void Event::synchronize() const {
-  if (recorded_) {
-    const DeviceGuard guard(device_);
+  if (!recorded_) {
+    return;
+  }
+  const DeviceGuard guard(device_);
+  if (kind_ == Kind::kInterprocess) {
+    synchronize_interprocess(handle_);
+  } else {
     NPU_CALL(aclrtSynchronizeEvent, handle_);
   }
 }
 
 bool Event::synchronize_for(std::chrono::milliseconds timeout) const {
-  if (recorded_ && timeout.count() > 0 &&
-      cann::table().aclrtSynchronizeEventWithTimeout != nullptr) {
-    const DeviceGuard guard(device_);
-    const auto milliseconds =
-        std::min<int64_t>(timeout.count(), std::numeric_limits<int32_t>::max());
-    try {
-      NPU_CALL(aclrtSynchronizeEventWithTimeout, handle_, static_cast<int32_t>(milliseconds));
-      return true;
-    } catch (const cann::Error& error) {
-      if (error.code() == cann::kRtEventSyncTimeout) {
-        return false;
-      }
-      throw;
-    }
+  if (!recorded_) {
+    return true;
   }
-  const auto deadline = std::chrono::steady_clock::now() + timeout;
-  while (!done()) {
-    if (std::chrono::steady_clock::now() >= deadline) {
+  const DeviceGuard guard(device_);
+  if (timeout.count() <= 0 || cann::table().aclrtSynchronizeEventWithTimeout == nullptr) {
+    return poll(handle_, timeout);
+  }
+  if (kind_ == Kind::kInterprocess && !poll(handle_, timeout)) {
+    return false;
+  }
+  const auto milliseconds = std::min<int64_t>(timeout.count(), std::numeric_limits<int32_t>::max());
+  try {
+    NPU_CALL(aclrtSynchronizeEventWithTimeout, handle_, static_cast<int32_t>(milliseconds));
+    return true;
+  } catch (const cann::Error& error) {
+    if (error.code() == cann::kRtEventSyncTimeout) {
       return false;
     }
-    std::this_thread::sleep_for(kPollInterval);
+    throw;
   }
-  return true;
 }
 
 float Event::milliseconds_until(const Event& end) const {

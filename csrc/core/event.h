@@ -61,6 +61,13 @@ class NPU_API Event {
   bool awaited_ = false;
 };
 
+// For a bare handle, on the thread's device.
+NPU_API bool is_complete(cann::EventHandle event);
+// CANN's own wait for an interprocess event sleeps in steps of 100 ms, so this polls first.
+void synchronize_interprocess(cann::EventHandle event);
+// Before 26.0, the driver has interprocess events only on hosts with pages of 4 KiB.
+NPU_API bool driver_shares_events(long page_size);
+
 // From now on events are left for the process's exit to free, since torch_npu finalises CANN first.
 NPU_API void abandon_events();
 

@@ -87,6 +87,7 @@ void bind_comm(py::module_& module) {
   module.def("hccl_obstacle", &core::comm::hccl_obstacle);
   module.def("hccl_can_sum", &core::comm::hccl_can_sum);
   module.def("worth_a_communicator", &core::comm::worth_a_communicator);
+  module.def("try_to_join", &core::comm::try_to_join, WithoutGil());
   module.def("communicator_devices", &core::comm::communicator_devices);
   module.def("check_healthy", &core::comm::check_healthy);
   module.def("release_communicators", &core::comm::release_communicators, WithoutGil());

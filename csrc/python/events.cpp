@@ -56,6 +56,9 @@ void bind_events(py::module_& module) {
           WithoutGil())
       .def("milliseconds_until", &Event::milliseconds_until, WithoutGil())
       .def("timestamp_us", &Event::timestamp_us, WithoutGil());
+  module.def("event_is_complete",
+             [](uintptr_t event) { return core::is_complete(pointer(event)); });
+  module.def("driver_shares_events", &core::driver_shares_events);
   module.def("abandon_events", &core::abandon_events);
 }
 

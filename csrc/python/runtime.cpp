@@ -21,6 +21,7 @@ void bind_runtime(py::module_& module) {
   module.def("started", &core::started);
   module.def("in_bad_fork", &core::in_bad_fork);
   module.def("device_count", &core::device_count);
+  module.def("follows_mask", &core::follows_mask);
   module.def("check_device", &core::check_device, py::arg("device"));
   module.def("can_access_peer", &core::can_access_peer, py::arg("device"), py::arg("peer"));
 

@@ -2,7 +2,8 @@
 
 import ctypes
 import os
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from npu_strategy import _C, _build
@@ -46,6 +47,11 @@ class _State:
     # What ALLOC_CONF held before the chosen tuning keys were added to it.
     own_alloc_conf: str | None = None
     core_in_charge: bool = False
+    # The section whose limit torch_npu's own allocator gets, and the devices that have it.
+    limiting: Allocator | None = None
+    limited: set[int] = field(default_factory=set)
+    # The device that the program chose last, if any. Choosing one may be what starts torch_npu.
+    selected: int = -1
 
 
 _state = _State()
@@ -138,18 +144,40 @@ def apply(config: Config) -> None:
 
 
 def _limit_torch_npus(section: Allocator) -> None:
+    """Setting a limit opens the device, and torch_npu does not say when it first uses one.
+
+    So a lone process sets them all now. A rank sets its own, and any other as it selects it, or
+    else every rank of a host would have a context on every device.
+    """
     if section.limit is None:
         return
-    # torch_npu answers only for a device that has been made current, and does not switch back.
-    current = npu().current_device()
+    _state.limiting = section
+    visible, rank = range(npu().device_count()), os.environ.get("LOCAL_RANK", "")
+    if _state.selected in visible:
+        own = [_state.selected]
+    else:
+        own = [npu().current_device(), *([int(rank) % len(visible)] if rank.isdecimal() else [])]
     try:
-        for device in range(npu().device_count()):
-            npu().set_device(device)
+        for device in own if rank.isdecimal() else visible:
+            select_device(npu().set_device, device)
+    finally:
+        npu().set_device(own[0])
+
+
+def select_device(set_device: Callable[[int], None], device: int) -> None:
+    """Make the device current with torch_npu's function, and give it the limit the first time."""
+    _state.selected = device
+    set_device(device)
+    if _state.limiting and _state.limiting.limit and device not in _state.limited:
+        _state.limited.add(device)
+        try:
             npu().current_stream()  # autograd aborts on a device that is open but has no streams
             _, capacity = npu().mem_get_info(device)
-            npu().set_per_process_memory_fraction(section.limit.bytes(capacity) / capacity, device)
-    finally:
-        npu().set_device(current)
+            fraction = _state.limiting.limit.bytes(capacity) / capacity
+            npu().set_per_process_memory_fraction(fraction, device)
+        except BaseException:
+            _state.limited.discard(device)
+            raise
 
 
 def _hccl_buffer_bytes() -> int:

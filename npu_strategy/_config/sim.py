@@ -1,6 +1,8 @@
 """The ``sim`` section."""
 
+import ctypes
 import re
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field, field_validator, model_validator
@@ -17,6 +19,7 @@ CHIPS = (
     "Ascend950PR_9599",
     "Ascend950DT_9591",
 )
+_SIMULATOR = Path(__file__).parents[1] / "_lib/sim/libnpusim.so"
 
 
 def _chip(value: object) -> str:
@@ -31,7 +34,12 @@ def _chip(value: object) -> str:
 
 
 def _function(value: object) -> str:
-    return "*" if value == "*" else values.symbol(value)
+    if value == "*":
+        return "*"
+    name = values.symbol(value)
+    if not (name.startswith(("acl", "Hccl")) and hasattr(ctypes.CDLL(str(_SIMULATOR)), name)):
+        raise ValueError(f"the simulator has no ACL or HCCL function {name}; check its spelling")
+    return name
 
 
 class Fault(Section):

@@ -85,6 +85,10 @@ def _start_state(stock: Stock, state: Any, /, *args: Any, **kwargs: Any) -> None
         if _runtime.is_asked_for():
             check()
             _runtime.require()
+        if _runtime.torch_npu():
+            from npu_strategy._patches import scaler
+
+            scaler.TABLE.apply()
         if _makes_hccl_group(kwargs.get("backend")):
             _check_a_device_for_each_rank()
             one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")

@@ -72,7 +72,7 @@ class Integration:
                 ("_check_and_init_precision", self._choose_precision),
             )
         ]
-        helpers = _HELPERS + _TRAINER_HELPERS if self.namespace.for_trainer else _HELPERS
+        helpers = _HELPERS + (_TRAINER_HELPERS if self.namespace.for_trainer else _FABRIC_HELPERS)
         patches += [Patch(f"{self.namespace.name}.{module}", *rest) for module, *rest in helpers]
         return Table(self.namespace.library, patches)
 
@@ -254,6 +254,12 @@ def _accept_peak_flops(stock: Stock, monitor: Any, trainer: Any, *rest: Any, **n
         meter.available_flops = given["available_flops"]
 
 
+def _check_chip_first(stock: Stock, fabric: Any, *args: Any, **kwargs: Any) -> Any:
+    if fabric.device.type == "npu":
+        _runtime.check_precision(fabric.strategy.precision.precision, fabric.device)
+    return stock(fabric, *args, **kwargs)
+
+
 # The helpers that know only CUDA, in each module that has imported them by name.
 _LAUNCHER = "strategies.launchers.multiprocessing"
 _HELPERS: list[Any] = [
@@ -261,6 +267,10 @@ _HELPERS: list[Any] = [
     ("utilities.seed", "_set_rng_states", _set_rng_states),
     (_LAUNCHER, "_collect_rng_states", _collect_rng_states),
     (_LAUNCHER, "_set_rng_states", _inherit_rng_states),
+]
+_FABRIC_HELPERS: list[Any] = [
+    ("fabric", "Fabric.setup", _check_chip_first),
+    ("fabric", "Fabric.setup_module", _check_chip_first),
 ]
 _TRAINER_HELPERS: list[Any] = [
     ("tuner.batch_size_scaling", "is_oom_error", _is_oom_error),

@@ -20,7 +20,9 @@ def install() -> None:
 
 def _collective(name: str, stock: Stock, *args: Any, **kwargs: Any) -> Any:
     """torch's own are built on `torch._C` functions that are absent, or for CUDA only."""
-    if getattr(next(_tree.leaves((args, kwargs)), None), "is_cuda", False):
+    leaves = list(_tree.leaves((args, kwargs)))
+    places = [leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    if any(str(place).startswith("cuda") for place in places):
         return stock(*args, **kwargs)
     from npu_strategy import comm
 

@@ -14,9 +14,11 @@ def install() -> None:
     TABLE.require()
     sharing.TABLE.require()
     if _runtime.torch_npu():
-        from npu_strategy._patches import torch_npu
+        from npu_strategy._patches import limit, scaler, torch_npu
 
         torch_npu.TABLE.require()
+        limit.TABLE.require()
+        scaler.TABLE.require()
     else:
         from npu_strategy._patches import sim
 

@@ -11,6 +11,7 @@ from npu_strategy._runtime.chooser import check, check_enabled, choose
 from npu_strategy._runtime.device import (
     all_in_plain_format,
     capabilities,
+    check_precision,
     checked_stream,
     current_stream,
     describe,
@@ -22,7 +23,14 @@ from npu_strategy._runtime.device import (
     open_device,
     profile,
     profiler,
+    used_devices,
+)
+from npu_strategy._runtime.health import (
+    check_health,
+    is_reported_once,
+    raise_in_main_thread,
     raw_stream,
+    remember_failure,
 )
 from npu_strategy._runtime.lifecycle import (
     Exit,

@@ -34,7 +34,9 @@ class Cann:
 
     @property
     def hccl(self) -> Path:
-        return self.acl.with_name("libhccl.so")
+        """Older toolkits may keep it elsewhere. By name, it is the one that torch_npu loads."""
+        beside = self.acl.with_name("libhccl.so")
+        return beside if os.access(beside, os.R_OK) else Path(beside.name)
 
     @property
     def version(self) -> str | None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import operator
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,8 @@ _ND_FORMAT = 2
 
 # Stream objects, by device and by torch_npu's identity for them. Raw handles are never kept.
 _streams: dict[int, dict[object, Any]] = {}
+_used: set[int] = set()
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,17 @@ def capabilities() -> Capabilities:
     )
 
 
+def check_precision(precision: str, device: Device) -> None:
+    """Refuse one of Lightning's precisions if the chip lacks its dtype."""
+    if precision.startswith("bf16"):
+        with npu().device(device):
+            if not capabilities().bfloat16:
+                raise RuntimeError(
+                    f"{describe()} cannot compute in `precision={precision!r}`."
+                    " Use '16-mixed' or '32-true'."
+                )
+
+
 def npu_index(device: Device) -> int:
     """The index of a visible NPU. None, and an ``npu`` with no index, mean the current one."""
     parse = sys.modules["torch"].device
@@ -80,19 +93,26 @@ def current_stream(device: int) -> Any:
         return known
     with npu().device(device):
         stream = npu().current_stream(device)
+    _used.add(device)
     if which:
         _streams.setdefault(device, {})[which(device)] = stream
     return stream
 
 
-@functools.cache
 def open_device(device: int) -> None:
     """Have torch open the device in full. Call this before anything else opens it.
 
     torch_npu creates a device's streams only while it is current. Until then asking for one fails,
     and if the device is open, any backward pass aborts the process.
+
+    A new thread must call it before the core, too. CANN cannot take a context away again, so the
+    thread would stay on that device unless torch has noted where it belongs.
     """
-    current_stream(device)
+    opened = vars(_this_thread).setdefault("opened", set())
+    if device not in opened:
+        with npu().device(device):
+            current_stream(device)
+        opened.add(device)
 
 
 def empty_cache() -> None:
@@ -111,19 +131,9 @@ def checked_stream(stream: object) -> Any:
     return npu().Stream(**{name: getattr(stream, name) for name in names})
 
 
-def raw_stream(stream: Any) -> int:
-    """The ACL handle of a ``torch.npu.Stream``. Read it just before each submission.
-
-    Reading it empties torch_npu's task queue, but only that of the current device.
-    """
-    with npu().device(stream.device_index):
-        handle = int(stream.npu_stream)
-    if handle == 0:
-        raise RuntimeError(
-            f"Work queued earlier on npu:{stream.device_index} has failed. "
-            "Set ASCEND_LAUNCH_BLOCKING=1 to see the error where it happens."
-        )
-    return handle
+def used_devices() -> list[int]:
+    """The devices that have been opened through this package."""
+    return sorted(_used)
 
 
 def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:

@@ -208,6 +208,12 @@ def _on_device_start() -> None:
     from npu_strategy._backend import allocator
 
     _C.start()
+    if _config.current().devices != "all" and not _C.follows_mask():
+        raise ConfigError(
+            f"CANN had read {_env.MASK} before `devices` was configured, so the job would run on "
+            "other NPUs. A backward pass, even on the CPU, is enough for that. Call "
+            "npu_strategy.configure() earlier, or set NPU_STRATEGY_CONFIG."
+        )
     allocator.apply(_config.current())
     _state.started_by = _users_line()
 

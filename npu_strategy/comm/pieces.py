@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from npu_strategy import _runtime
+from npu_strategy import _runtime, events
 from npu_strategy.comm import arguments, buffers, transports
 
 Stream = Any
@@ -116,10 +116,10 @@ def _carried_by(
         for stream in carriers.values():
             stack.enter_context(_runtime.npu().stream(stream))
         for carrier, stream in others:
-            carrier.wait_stream(stream)
+            events.wait_stream(carrier, stream)
         yield
         for carrier, stream in others:
-            stream.wait_stream(carrier)
+            events.wait_stream(stream, carrier)
 
 
 def _suits_hccl_scatter(tensor: Tensor, pieces: Sequence[Tensor], indices: Sequence[int]) -> bool:
@@ -130,7 +130,7 @@ def _suits_hccl_scatter(tensor: Tensor, pieces: Sequence[Tensor], indices: Seque
         and list(indices) == sorted(set(indices))
         and tensor.is_contiguous()
         and all(piece.is_contiguous() and piece.shape == pieces[0].shape for piece in pieces)
-        and transports.uses_hccl(indices)
+        and transports.starts_hccl(indices)
     )
 
 

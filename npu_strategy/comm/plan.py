@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.types import Device
 
-from npu_strategy import _C, _runtime
+from npu_strategy import _C, _runtime, events
 from npu_strategy.comm import arguments, buffers, reduction, transports
 from npu_strategy.comm.broadcasting import add_broadcasts
 from npu_strategy.comm.layout import DEFAULT_BUFFER_SIZE, Layout, scratch_on
@@ -171,7 +171,7 @@ class Plan:
         for rank, device in enumerate(self.devices):
             stream = _runtime.current_stream(device)
             if stream != self._streams[rank]:
-                stream.wait_stream(self._streams[rank])
+                events.wait_stream(stream, self._streams[rank])
                 for buffer in (self._staging[rank], *(self._flats[rank - 1] if rank else ())):
                     buffer.record_stream(stream)
                 self._streams[rank] = stream

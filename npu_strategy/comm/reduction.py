@@ -143,6 +143,8 @@ def sum_rows(
     hccl = transports.uses_hccl(devices)
     dtypes = {bucket.dtype for bucket in layout.buckets}
     native = {dtype: transports.hccl_sum_type(dtype) if hccl else None for dtype in dtypes}
+    if any(kind is not None for kind in native.values()) and not transports.starts_hccl(devices):
+        native = dict.fromkeys(dtypes)
     totals = layout.allocate(devices[0])
     left_to_copies = []
     for bucket, total in zip(layout.buckets, totals, strict=True):

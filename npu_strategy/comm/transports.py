@@ -14,6 +14,8 @@ _TRANSPORTS = ("auto", "hccl", "copy")
 _MAX_COUNT = _C.HCCL_MAX_COUNT
 # The open blocks, oldest first. Those of different threads may end in any order.
 _forced: dict[object, str] = {}
+# The sets of devices for which HCCL has failed to start. `auto` does not try them again.
+_unjoinable: set[frozenset[int]] = set()
 
 
 @contextlib.contextmanager
@@ -52,7 +54,21 @@ def uses_hccl(devices: Sequence[int]) -> bool:
             raise RuntimeError(f"comm.transport is 'hccl', but {obstacle}. Use 'auto' or 'copy'.")
         _warn_once(obstacle)
         return False
-    return chosen == "hccl" or _C.worth_a_communicator(devices)
+    if chosen == "hccl":
+        return True
+    return frozenset(devices) not in _unjoinable and _C.worth_a_communicator(devices)
+
+
+def starts_hccl(devices: Sequence[int]) -> bool:
+    """Whether to launch on HCCL, which under `auto` depends on whether it starts."""
+    if not uses_hccl(devices):
+        return False
+    _runtime.at_exit(_runtime.Exit.COMMUNICATORS, _C.release_communicators)
+    if _chosen() == "auto" and (refusal := _C.try_to_join(devices)):
+        _unjoinable.add(frozenset(devices))
+        _warn_once(f"HCCL did not start. {refusal.removesuffix('.')}")
+        return False
+    return True
 
 
 def hccl_sum_type(dtype: torch.dtype) -> _C.DataType | None:
@@ -81,11 +97,10 @@ def launch(
     """Enqueue the batch on `streams`, and on the current streams of the other devices."""
     devices, streams = batch.devices, streams or {}
     if hccl is None:
-        hccl = batch.crosses_devices and uses_hccl(devices)
+        hccl = batch.crosses_devices and starts_hccl(devices)
     # Read last of all: reading a handle is what puts torch_npu's queued work ahead of ours.
     handles = [_runtime.raw_stream(streams.get(d) or _runtime.current_stream(d)) for d in devices]
     if hccl:
-        _runtime.at_exit(_runtime.Exit.COMMUNICATORS, _C.release_communicators)
         batch.launch_on_hccl(handles)
     else:
         batch.launch_as_copies(handles)

@@ -13,6 +13,7 @@ import struct
 import threading
 import weakref
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 _LONGEST_NAME = 64
 _CREDENTIALS = struct.Struct("iII")
@@ -86,11 +87,26 @@ def connect(name: str) -> Connection | None:
     return connection
 
 
+def peer_is_stopped(connection: Connection) -> bool:
+    """Whether a signal, such as Ctrl-Z's, has stopped the process at the other end."""
+    with socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM) as end:
+        process, _, _ = _credentials(end)
+    try:
+        return b"\nState:\tT" in Path(f"/proc/{process}/status").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def _credentials(end: socket.socket) -> tuple[int, ...]:
+    """The process, user and group at the other end."""
+    packed = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return _CREDENTIALS.unpack(packed)
+
+
 def _if_ours(peer: socket.socket) -> Connection | None:
     """Messages are pickles, so nothing is read from anybody else."""
     with peer:
-        credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():
+        if _credentials(peer)[1] != os.geteuid():
             return None
         peer.setblocking(True)
         connection = Connection(peer.detach())

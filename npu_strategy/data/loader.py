@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import BaseContext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils.data
 from torch.types import Device
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from npu_strategy import _runtime
 from npu_strategy.data import batches
+from npu_strategy.data.interrupts import Guard
 from npu_strategy.data.ring import Sizing
 from npu_strategy.data.workers import DeviceContext
 
@@ -92,18 +94,47 @@ class DataLoader(torch.utils.data.DataLoader[T_co]):
         if self.pin_memory:
             raise ValueError("Batches that arrive on the NPU cannot be pinned. Unset pin_memory.")
         _runtime.start()
-        if self.num_workers > 0:
-            return super().__iter__()
-        return _Moving(super().__iter__(), torch.device("npu", _runtime.npu_index(self.device)))
+        if self.num_workers == 0:
+            device = torch.device("npu", _runtime.npu_index(self.device))
+            return _Moving(super().__iter__(), device)
+        if isinstance(self._iterator, _FromWorkers) and self._iterator.is_broken:
+            self._iterator = None  # Persistent workers are replaced.
+        return super().__iter__()
+
+    def _get_iterator(self) -> Any:
+        if self.num_workers == 0:
+            return super()._get_iterator()
+        self.check_worker_number_rationality()
+        return _FromWorkers(self)
+
+
+class _FromWorkers(_MultiProcessingDataLoaderIter):
+    """After Ctrl-C, torch's own iterator may skip a batch, or wait for one for ever."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        # One may go on after a dataset's exception, or a timeout.
+        self._guard = Guard(Exception)
+        super().__init__(loader)
+
+    @property
+    def is_broken(self) -> bool:
+        return self._guard.is_broken or cast(Any, self._worker_result_queue).pool.guard.is_broken
+
+    def __next__(self) -> Any:
+        return self._guard.run(super().__next__)
+
+    def _reset(self, *args: Any, **kwargs: Any) -> None:
+        self._guard.run(super()._reset, *args, **kwargs)
 
 
 class _Moving(Iterator[Any]):
     def __init__(self, batches: Any, device: torch.device) -> None:
         self._batches = batches
         self._device = device
+        self._guard = Guard(Exception)
 
     def __next__(self) -> Any:
-        return batches.moved(next(self._batches), self._device)
+        return self._guard.run(lambda: batches.moved(next(self._batches), self._device))
 
     def __len__(self) -> int:
         return len(self._batches)

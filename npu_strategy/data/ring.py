@@ -16,6 +16,7 @@ from npu_strategy import _C, _runtime, ipc
 from npu_strategy._patches import sharing
 from npu_strategy.data import batches
 from npu_strategy.data.delivery import BatchMessage, Grant, Placed
+from npu_strategy.events import Event
 
 # A loop holds two batches as it takes the next, and Lightning and Accelerate read one ahead.
 _MOST_LENT = 3
@@ -65,6 +66,7 @@ class Ring:
         _runtime.start()
         sharing.LOADER_TABLE.require()
         self._device = torch.device("npu", _runtime.npu_index(device))
+        _runtime.open_device(self._device.index)
         self._sizing = sizing
         self._numbers = itertools.count()
         self._granted: dict[int, _Buffer] = {}
@@ -92,6 +94,7 @@ class Ring:
             self._draining.appendleft((self._granted.pop(grant.number), []))
 
     def receive(self, grant: Grant | None, message: BatchMessage) -> Any:
+        _runtime.check_health([self._device.index])
         self._sizing.make_room_for(message.size)
         buffer = loan = None
         if grant is not None and message.size > 0 and message.overflow is None:
@@ -123,7 +126,7 @@ class Ring:
             streams.append(_runtime.current_stream(self._device.index))
             # A set would hash the streams, and hashing torch_npu's waits for its task queue.
             distinct = {(stream.device_index, stream.stream_id): stream for stream in streams}
-            self._draining.append((buffer, [stream.record_event() for stream in distinct.values()]))
+            self._draining.append((buffer, list(map(_end_of_work, distinct.values()))))
             self._lent -= 1
 
     def _take_drained(self) -> _Buffer | None:
@@ -136,6 +139,13 @@ class Ring:
             event.synchronize()
         self._draining.popleft()
         return buffer
+
+
+def _end_of_work(stream: Any) -> Event:
+    # After a failed launch, a wait for one of torch_npu's own events would never end.
+    event = Event()
+    event.record(stream)
+    return event
 
 
 def _on_host(leaf: Placed, overflow: bytearray | None) -> torch.Tensor:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -15,11 +15,14 @@ from torch.types import Device
 from npu_strategy import _runtime
 from npu_strategy.data import connections
 from npu_strategy.data.delivery import Grant
+from npu_strategy.data.interrupts import Guard
 from npu_strategy.data.loader import checked_device
 from npu_strategy.data.ring import Ring, Sizing
 from npu_strategy.data.server import MessageType, Server
 
 _RETRY_SECONDS = 0.05
+# A producer answers between batches, so it gets this long however short `wait` is.
+_SECONDS_TO_ANSWER = 5
 
 
 class SharedLoader:
@@ -32,7 +35,8 @@ class SharedLoader:
         name: As given to :meth:`serve`, by a process of this user on this host.
         device: Where the batches arrive. The producer must see that device too.
         prefetch: How many batches the producer may deliver ahead.
-        wait: Seconds to wait for the producer to appear.
+        wait: Seconds to wait for the producer to appear and answer, and later for one that has been
+            stopped to go on.
     """
 
     def __init__(
@@ -97,10 +101,12 @@ class SharedLoader:
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
+        return _Epoch(self._batches())
+
+    def _batches(self) -> Generator[Any, None, None]:
         if (membership := self._join()).poll():
-            self._receive(
-                membership
-            )  # raises how the producer ended: another may have its name now
+            # This raises how the producer ended. Another may have its name now.
+            self._receive(membership)
         ring = Ring(self.device, self._sizing)
         if (connection := connections.connect(self.name)) is None:
             raise self._ended()
@@ -144,11 +150,23 @@ class SharedLoader:
             time.sleep(_RETRY_SECONDS)
         self._identity = os.urandom(16)
         _send(connection, MessageType.MEMBER, self._identity)
+        if not connection.poll(max(deadline - time.monotonic(), _SECONDS_TO_ANSWER)):
+            connection.close()
+            raise TimeoutError(
+                f"The producer of {self.name!r} has not answered within {self._wait} s. It is "
+                "stopped, or busy with one batch. Resume it, or pass a longer `wait`."
+            )
         self._length = self._receive(connection)
         self._membership = connection
         return connection
 
     def _receive(self, connection: Connection) -> Any:
+        while not connection.poll(max(self._wait, _SECONDS_TO_ANSWER)):
+            if connections.peer_is_stopped(connection):
+                raise TimeoutError(
+                    f"The producer of {self.name!r} is stopped, and has sent nothing for "
+                    f"{self._wait} s. Resume it, or pass a longer `wait`."
+                )
         try:
             kind, value = connection.recv()
         except (EOFError, OSError):
@@ -163,6 +181,20 @@ class SharedLoader:
         return RuntimeError(
             f"The producer of {self.name!r} has ended: it died, or has served all its epochs."
         )
+
+
+class _Epoch(Iterator[Any]):
+    """After an exception, a bare generator would say that the epoch is complete."""
+
+    def __init__(self, batches: Generator[Any, None, None]) -> None:
+        self._batches = batches
+        self._guard = Guard(StopIteration)
+
+    def __next__(self) -> Any:
+        return self._guard.run(next, self._batches)
+
+    def close(self) -> None:
+        self._batches.close()
 
 
 def _grant(ring: Ring, grants: deque[Grant | None], connection: Connection) -> None:

@@ -29,6 +29,7 @@ from torch.utils.data import default_collate
 from npu_strategy.data.batches import collate_lazily
 from npu_strategy.data.connections import Outbox
 from npu_strategy.data.delivery import BufferWriter, Grant, Packed
+from npu_strategy.data.interrupts import Guard
 from npu_strategy.data.ring import Ring, Sizing
 
 
@@ -96,31 +97,25 @@ class _Pool:
         self._ring: Ring | None = ring
         self._in_order = in_order
         self._tasks: deque[_Task] = deque()
+        # An answer that was read while its task stayed listed would be paired with the next buffer.
+        self.guard = Guard()
 
     def send(self, worker: _Worker, task: object) -> None:
         worker.far_end.close()
         if self._ring is None or worker not in self.workers:
             return
-        grant = self._ring.grant() if isinstance(task, tuple) else None
-        if task is None:
-            self._dismiss(worker, self._ring)
+        if task is None and self.guard.is_broken:
+            worker.connection.close()
         else:
-            self._tasks.append(_Task(worker, grant))
-        with contextlib.suppress(ConnectionError):  # `receive` reports a worker's end
-            worker.connection.send((task, grant))
+            self.guard.run(self._send, worker, task, self._ring)
 
     def receive(self, timeout: float | None) -> Any:
         deadline = None if timeout is None else time.monotonic() + timeout
         while self._ring is not None:
+            self.guard.check()
             task = self._answered(None if deadline is None else deadline - time.monotonic())
-            try:
-                message = task.worker.connection.recv()
-            except (EOFError, OSError):
-                raise _ended(task.worker) from None
-            self._tasks.remove(task)
-            if message is not None:
-                return self._ring.receive(task.grant, message)
-            self._ring.cancel(task.grant)
+            if (result := self.guard.run(self._read, task, self._ring)) is not None:
+                return result
         raise RuntimeError("The loader's workers have been shut down.")
 
     def close(self, worker: _Worker) -> None:
@@ -128,7 +123,30 @@ class _Pool:
         self._ring = None
         self._tasks.clear()
 
+    def _send(self, worker: _Worker, task: object, ring: Ring) -> None:
+        grant = ring.grant() if isinstance(task, tuple) else None
+        if task is None:
+            self._dismiss(worker, ring)
+        else:
+            self._tasks.append(_Task(worker, grant))
+        with contextlib.suppress(ConnectionError):  # `receive` reports a worker's end
+            worker.connection.send((task, grant))
+
+    def _read(self, task: _Task, ring: Ring) -> Any:
+        """The worker's result, or None if it has skipped the task."""
+        try:
+            message = task.worker.connection.recv()
+        except (EOFError, OSError):
+            raise _ended(task.worker) from None
+        self._tasks.remove(task)
+        if message is None:
+            ring.cancel(task.grant)
+            return None
+        return ring.receive(task.grant, message)
+
     def _answered(self, timeout: float | None) -> _Task:
+        if not self._tasks:
+            raise RuntimeError("The loader waits for a batch that was lost in an interrupt.")
         # Read in order, a batch is handed over as it is received, and so never waits in a buffer
         # that counts as the user's.
         oldest = {task.worker.connection: task for task in reversed(self._tasks)}

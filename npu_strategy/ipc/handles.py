@@ -212,13 +212,15 @@ def _memory_of(hold: _C.ipc.Hold, device: int) -> Memory:
         return kept
     message = hold.handle
     identity = hold.key, message.offset, message.size, device
-    with _received_lock:
-        if (memory := _received.get(identity)) is None:
-            try:
-                address = hold.map(device)
-            except HandleError:
-                lifetimes.collect()  # a tensor that was dropped may still have the segment mapped
-                address = hold.map(device)
-            held = InUse(device, hold, address, message.size)
-            memory = _received[identity] = Memory(device, address, message.size, None, hold=held)
+    if (memory := _received.get(identity)) is not None:
         return memory
+    # Without the lock, since this waits for the producer, which may be stopped.
+    try:
+        address = hold.map(device)
+    except HandleError:
+        lifetimes.collect()  # a tensor that was dropped may still have the segment mapped
+        address = hold.map(device)
+    held = InUse(device, hold, address, message.size)
+    memory = Memory(device, address, message.size, None, hold=held)
+    with _received_lock:
+        return _received.setdefault(identity, memory)

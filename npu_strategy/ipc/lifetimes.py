@@ -35,13 +35,15 @@ class _Backlog:
     def __init__(self) -> None:
         self.wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.overflows: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._dropped: deque[tuple[int, object]] = deque()
+        #: By id, dropped or not. If Ctrl-C cuts a `__del__` short, one leaks and none goes early.
+        self.resources: dict[int, object] = {}
+        self._dropped: deque[tuple[int, int]] = deque()
         # These two only decide when to wake the thread, so a race on them does no harm.
         self._addresses: set[int] = set()
         self._room = _LINGER_BYTES
 
-    def add(self, device: int, resource: object, address: int, size: int) -> None:
-        self._dropped.append((device, resource))
+    def add(self, device: int, identity: int, address: int, size: int) -> None:
+        self._dropped.append((device, identity))
         self.wakeups.put(None)
         if address not in self._addresses:
             self._addresses.add(address)
@@ -49,13 +51,20 @@ class _Backlog:
             if self._room < 0:
                 self.overflows.put(None)
 
-    def take(self) -> list[tuple[int, object]]:
+    def devices(self) -> list[int]:
+        """The device of each resource, oldest first."""
         self._addresses, self._room = set(), _LINGER_BYTES
-        return [self._dropped.popleft() for _ in range(len(self._dropped))]
+        return [device for device, _ in self._dropped.copy()]
+
+    def release(self, count: int) -> None:
+        for _ in range(count):
+            del self.resources[self._dropped.popleft()[1]]
 
 
 # By slot of this process's ledger.
 _sent: dict[int, _Message] = {}
+# What is being sent. After Ctrl-C it stays, since CANN may have exported its memory.
+_unlisted: list[object] = []
 _sent_lock = threading.Lock()
 _backlog = _Backlog()
 _release_lock = threading.Lock()
@@ -67,13 +76,16 @@ class InUse(Generic[T]):
     """A resource that is let go only after all the work that its device has queued by then."""
 
     def __init__(self, device: int, resource: T, address: int, size: int) -> None:
+        _backlog.resources[id(resource)] = resource
         self.device = device
         self.resource = resource
         self._extent = address, size
         watch()
 
     def __del__(self, backlog: _Backlog = _backlog) -> None:
-        backlog.add(self.device, self.__dict__.pop("resource"), *self._extent)
+        identity = id(self.resource)
+        del self.resource
+        backlog.add(self.device, identity, *self._extent)
 
 
 def send(kept: object, publish: Callable[[], _C.ipc.Handle], standing: bool) -> _C.ipc.Handle:
@@ -82,10 +94,16 @@ def send(kept: object, publish: Callable[[], _C.ipc.Handle], standing: bool) -> 
     if 0 < len(_sent) <= _FEW_MESSAGES:
         _forget_released()
     with _sent_lock:
-        handle = publish()
+        _unlisted.append(kept)
+        try:
+            handle = publish()
+        except Exception:
+            _unlisted.pop()
+            raise
         if not _sent:
             _backlog.wakeups.put(None)
         _sent[handle.slot] = _Message(handle, kept, standing)
+        _unlisted.pop()
     return handle
 
 
@@ -129,18 +147,32 @@ def _forget_released() -> bool:
 
 
 def _release_dropped() -> bool:
-    npu = _runtime.npu()
     with _release_lock:
-        dropped = _backlog.take()
-        for device in {device for device, _ in dropped}:
-            # A failed device runs nothing more, and keeps its error for the user's next call.
-            with contextlib.suppress(RuntimeError):
-                if threading.current_thread() is _thread:
-                    npu.set_device(device)  # Otherwise the wait would end by opening device 0.
-                npu.synchronize(device)
-        count = len(dropped)
-        dropped.clear()
-    return count > 0
+        devices = _backlog.devices()
+        for device in set(devices):
+            _wait_for(device)
+        _backlog.release(len(devices))
+    return bool(devices)
+
+
+def _wait_for(device: int) -> None:
+    """An error that the device reports only once is passed on to the program."""
+    try:
+        _synchronize(device)
+    except RuntimeError as error:
+        if not _runtime.is_reported_once(lambda: _synchronize(device)):
+            return
+        if threading.current_thread() is _thread:
+            _runtime.raise_in_main_thread(error)
+            return
+        _runtime.remember_failure(error)
+        raise
+
+
+def _synchronize(device: int) -> None:
+    if threading.current_thread() is _thread:
+        _runtime.npu().set_device(device)  # Otherwise the wait would end by opening device 0.
+    _runtime.npu().synchronize(device)
 
 
 def _work() -> None:

@@ -6,6 +6,7 @@ import mmap
 import threading
 import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -74,9 +75,15 @@ class Memory:
             storage._fix_weakref()  # type: ignore[attr-defined]
             return storage
 
-    def adopt(self, storage: torch.UntypedStorage) -> None:
-        setattr(storage, _OWNER, self)
-        self._storage = weakref.ref(storage)
+    def adopt(
+        self, storage: torch.UntypedStorage, swap: torch.UntypedStorage | None = None
+    ) -> None:
+        """Have the storage keep this object, after it has exchanged its bytes with `swap`."""
+        steps = [] if swap is None else [partial(cast(Any, storage)._swap_data_ptr_, swap)]
+        steps.append(partial(setattr, storage, _OWNER, self))
+        steps.append(partial(setattr, self, "_storage", weakref.ref(storage)))
+        # No bytecode runs between these, so Ctrl-C cannot leave a storage whose bytes nobody keeps.
+        list(map(partial.__call__, steps))
 
     def publish(self, stream: int | None) -> _C.ipc.Handle:
         """A message that is ordered after the stream's work.
@@ -152,9 +159,8 @@ def _in_place(storage: torch.UntypedStorage, base: int, segment_size: int) -> Me
         return Memory(device, address, size, storage, base, segment_size)
     # The block goes to a storage that only we have, so that `resize_` cannot free it.
     keeper = _storage_at(device, address, size)
-    storage._swap_data_ptr_(keeper)
     memory = Memory(device, address, size, InUse(device, keeper, address, size), base, segment_size)
-    memory.adopt(storage)
+    memory.adopt(storage, swap=keeper)
     return memory
 
 
@@ -164,8 +170,7 @@ def _moved(storage: torch.UntypedStorage, *, expandable: bool) -> Memory:
     memory = allocate(storage.device.index, storage.nbytes())
     _runtime.npu().synchronize(memory.device)
     _C.ipc.copy(memory.device, memory.address, storage.data_ptr(), memory.size)
-    storage._swap_data_ptr_(_storage_at(memory.device, memory.address, memory.size))
-    memory.adopt(storage)
+    memory.adopt(storage, swap=_storage_at(memory.device, memory.address, memory.size))
     return memory
 
 
@@ -179,11 +184,15 @@ class _TorchNpuCounter:
     def __del__(self) -> None:
         if _C.ipc.may_release():
             self._native._release_ipc_counter_npu(*self._place)
-            self._native._npu_ipc_collect()
+            try:
+                self._native._npu_ipc_collect()  # Freeing a block may use the task queue.
+            except RuntimeError as error:
+                _runtime.raise_in_main_thread(error)
 
 
 def _from_torch_npu(storage: torch.UntypedStorage) -> Memory | None:
     """Takes the key of a block in torch_npu's caching allocator. The rest is done by our ledger."""
+    _runtime.check_health([storage.device.index])  # Or else the next call might never return.
     device, handle, size, offset, file, slot, *_ = cast(Any, storage)._share_npu_()
     address = storage.data_ptr()
     counter = InUse(device, _TorchNpuCounter(file, slot), address, size)

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch
 from accelerate import Accelerator, InitProcessGroupKwargs, ProfileKwargs, notebook_launcher
-from accelerate.utils import set_seed
+from accelerate.utils import GradScalerKwargs, set_seed
 
 from npu_strategy import ConfigError
 from tests.support import regression
@@ -71,6 +71,29 @@ def test_mixed_precision_computes_in_its_dtype(layout, name, dtype):
     assert dtypes == {dtype}
     if name == "bf16":  # Under fp16 the scaler skips the first steps while it finds its scale.
         regression.assert_matches_one_cpu(state, tolerance=2e-2)
+
+
+def step_a_fused_optimizer():
+    accelerator = Accelerator(kwargs_handlers=[GradScalerKwargs(init_scale=8.0)])
+    model = regression.network()
+    model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), fused=True))
+    before = regression.whole({k: v.clone() for k, v in model.state_dict().items()})
+    outcomes = []
+    for factor in (float("inf"), 1):
+        optimizer.zero_grad()
+        accelerator.backward(model(torch.ones(2, 6, device=accelerator.device)).mean() * factor)
+        optimizer.step()
+        after = regression.whole(model.state_dict())
+        is_same = all(map(torch.equal, before.values(), after.values()))
+        outcomes.append((optimizer.step_was_skipped, is_same))
+    return accelerator.device.type, outcomes
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp2"])
+def test_fp16_steps_a_fused_optimizer_unless_it_overflows(layout):
+    results = launch(step_a_fused_optimizer, ACCELERATE_MIXED_PRECISION="fp16", **LAYOUTS[layout])
+    for device, [(_, same_after_overflow), (was_skipped, same)] in results:
+        assert (device, same_after_overflow, was_skipped, same) == ("npu", True, False, False)
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp1", "fsdp2"])

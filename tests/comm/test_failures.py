@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from npu_strategy import _C, comm, memory
-from tests.comm.support import ALL, assert_holds, calls_of
+from tests.comm.support import ALL, assert_holds
 from tests.support import simulator
 from tests.support.lanes import needs_built_in_device
 from tests.support.ranks import launch
@@ -44,8 +44,10 @@ def fail_one_call(first, transport):
 
     with simulator.fault("*", nth=first + int(os.environ["RANK"]), code=INTERNAL_ERROR) as hits:
         outcome = {"first": attempt(broadcast), "hit": hits() > 0}
-    with calls_of("HcclBroadcast") as broadcasts:
-        outcome |= {"second": attempt(broadcast), "relaunched": broadcasts() > 0}
+    with simulator.counted_calls() as counts:
+        outcome["second"] = attempt(broadcast)
+    outcome["relaunched"] = "HcclBroadcast" in counts
+    outcome["copies"] = counts.get("aclrtMemcpyAsync")
     if outcome["second"] is None:
         for row, device in zip(rows, PAIR, strict=True):
             assert_holds(row[0], values[0], device)
@@ -80,7 +82,9 @@ def test_each_call_of_a_broadcast_can_fail(transport):
             assert all(map(int.__ge__, outcome["free"], clean["free"]))
         else:
             assert outcome["second"] is None, outcome
-            assert (outcome["census"], outcome["free"]) == (clean["census"], clean["free"])
+            assert outcome["free"] == clean["free"]
+            # Devices whose peer access has failed keep a buffer on the host.
+            assert outcome["census"] == clean["census"] or outcome["copies"] != clean["copies"]
     if transport == "hccl":
         assert any("HcclBroadcast" in error for error in poisoned)
         assert not any("HcclBroadcast" in error for error in set(errors) - set(poisoned))
@@ -105,16 +109,48 @@ def test_a_failure_poisons_only_the_devices_that_took_part():
     launch(fail_a_later_sum, hosts=0)
 
 
-def copy_without_peer_access():
+def copy_without_peer_access(function, code):
     values = torch.arange(5e6)
     tensor = values.to("npu:0")
-    with comm.transport("copy"), simulator.fault("aclrtDeviceCanAccessPeer", count=0, code=207000):
+    with comm.transport("copy"), simulator.fault(function, count=0, code=code):
         copy = comm.Plan([tensor], [0, 3]).broadcast([tensor])[1][0]
     assert_holds(copy, values, 3)
 
 
-def test_devices_without_peer_access_copy_through_the_host():
-    launch(copy_without_peer_access, hosts=0)
+@pytest.mark.parametrize(
+    ("function", "code"),
+    [("aclrtDeviceCanAccessPeer", 207000), ("aclrtDeviceEnablePeerAccess", INTERNAL_ERROR)],
+)
+def test_devices_without_peer_access_copy_through_the_host(function, code):
+    launch(copy_without_peer_access, function, code, hosts=0)
+
+
+def communicate_while_hccl_cannot_start(first):
+    ones = torch.ones(4)
+    tensors = [ones.to(f"npu:{device}") for device in PAIR]
+    calls = {
+        "broadcast": lambda: assert_holds(comm.broadcast(tensors[0], PAIR)[1], ones, 1),
+        "scatter": lambda: assert_holds(comm.scatter(tensors[0], PAIR)[1], ones[2:], 1),
+        "sum": lambda: assert_holds(comm.reduce_add(tensors, 0), 2 * ones, 0),
+        "plan": lambda: assert_holds(
+            comm.Plan(tensors[:1], PAIR).reduce_add([[tensor] for tensor in tensors])[0],
+            2 * ones,
+            0,
+        ),
+    }
+    with simulator.fault("HcclCommInitAll", count=0, code=19) as attempts:
+        with pytest.warns(UserWarning, match="HCCL_NPU_SOCKET_PORT_RANGE") as caught:
+            calls[first]()
+        for call in calls.values():
+            call()
+        assert (attempts(), len(caught)) == (1, 1)
+        with comm.transport("hccl"), pytest.raises(RuntimeError, match="Cannot create an HCCL"):
+            calls[first]()
+
+
+@pytest.mark.parametrize("first", ["broadcast", "scatter", "sum", "plan"])
+def test_auto_uses_copies_if_hccl_cannot_start(first):
+    launch(communicate_while_hccl_cannot_start, first, hosts=0)
 
 
 def use_the_first_generation():

@@ -130,6 +130,8 @@ def test_bad_values_give_file_line_and_cause(write, key, written, cause):
         ("hccl: {base_port: 50000, host_ports: auto}", "ignores it when host_ports is set"),
         ("sim: {devices: 2}", "add 'runtime: sim'"),
         ("runtime: sim, sim: {faults: [{function: aclrtMalloc}]}", "give it a code or a delay"),
+        ("runtime: sim, sim: {faults: [{function: aclrtMaloc, code: 1}]}", "check its spelling"),
+        ("runtime: sim, sim: {faults: [{function: malloc, code: 1}]}", "no ACL or HCCL function"),
         ("runtime: sim, sim: {faults: [{code: 1}]}", "sim.faults.0.function: is required"),
         ("runtime: sim, sim: {chip: 910A}, accelerate: {mixed_precision: bf16}", "no bfloat16"),
     ],

@@ -86,7 +86,7 @@ def test_batches_that_are_all_kept_are_copied_out_and_outlive_the_loader():
 @pytest.mark.parametrize("side_stream", [False, True])
 def test_a_buffer_is_not_reused_before_the_trainers_stream_has_passed_it(side_stream):
     copies = [torch.empty(1, 100).pin_memory() for _ in range(24)]
-    stream = torch.npu.Stream(2) if side_stream else torch.npu.current_stream(2)
+    stream = torch.npu.Stream(2) if side_stream else _runtime.current_stream(2)
     loader = DataLoader(Numbered(24), num_workers=2, device="npu:2")
     with simulator.slow_copies(0.03), torch.npu.stream(stream), torch.npu.device(0):
         for copy, batch in zip(copies, loader, strict=True):

@@ -1,12 +1,13 @@
 import contextlib
 import os
+import signal
 import socket
 import uuid
 
 import pytest
 import torch
 
-from npu_strategy.data import SharedLoader, connections
+from npu_strategy.data import SharedLoader, connections, shared
 from tests.data.support import Mixed, Numbered, assert_same, number_of
 from tests.support.peers import Peer, eventually, kept, resources
 
@@ -234,3 +235,18 @@ def test_bad_arguments_are_refused(name):
         SharedLoader.serve([], name, consumers=0)
     with pytest.raises(ValueError, match="one epoch"):
         SharedLoader.serve(iter([]), name, epochs=2)
+
+
+def test_nobody_waits_for_ever_for_a_stopped_producer(name, peers, monkeypatch):
+    [producer] = peers(1)
+    producer.begin(serve, name, {})
+    with SharedLoader(name) as member:
+        batches = iter(member)
+        next(batches)
+        monkeypatch.setattr(shared, "_SECONDS_TO_ANSWER", 0)
+        member._wait = 0.2
+        os.kill(producer.process.pid, signal.SIGSTOP)
+        with pytest.raises(TimeoutError, match=r"not answered within 0\.2 s"):
+            len(SharedLoader(name, wait=0.2))
+        with pytest.raises(TimeoutError, match="is stopped"):
+            list(batches)

@@ -113,6 +113,34 @@ def test_a_sparse_embedding_trains():
 
 
 @pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.to_sparse().to(NPU),
+        lambda x: x.to_sparse().to("npu:2").to(NPU),
+        lambda x: x.to(NPU).to_sparse().clone(),
+        lambda x: x.to(NPU).to_sparse().t().t().coalesce(),
+        lambda x: torch.sparse_coo_tensor(x.nonzero().T, x[x != 0], x.shape, device=NPU),
+        lambda x: torch.zeros_like(x.to_sparse(), device=NPU) + x.to(NPU).to_sparse(),
+        lambda x: copy.deepcopy(x.to_sparse().to(NPU)),
+    ],
+)
+def test_a_sparse_tensor_lives_on_a_device_that_is_not_current(make):
+    with torch.npu.device(0):
+        sparse = make(torch.eye(3))
+    assert sparse.device == sparse._values().device == sparse._indices().device == NPU
+    assert torch.equal(sparse.to_dense().cpu(), torch.eye(3))
+
+
+def test_a_module_moves_with_its_sparse_gradient():
+    layer = nn.Embedding(3, 4, sparse=True).to(NPU)
+    layer(torch.tensor([1], device=NPU)).sum().backward()
+    for device in map(torch.device, ("npu:2", "cpu", NPU)):
+        gradient = layer.to(device).weight.grad
+        assert gradient.device == gradient._values().device == layer.weight.device == device
+        assert gradient.to_dense().sum(1).tolist() == [0, 4, 0]
+
+
+@pytest.mark.parametrize(
     "function",
     [
         pytest.param(lambda x: torch.add(x, x, out=x.new_empty(0)), id="out grows"),

@@ -260,7 +260,9 @@ def test_a_rank_that_fails_alone_still_saves_its_checkpoint():
 def fit_in_children(strategy, **options):
     assert torch.npu.is_available()
     model = Regression()
-    trainer_for(strategy, **options).fit(model)
+    trainer = trainer_for(strategy, **options)
+    trainer.fit(model)
+    torch.testing.assert_close(weights(trainer), model.net.state_dict())
     return model.net.state_dict()
 
 

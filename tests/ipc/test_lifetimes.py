@@ -1,7 +1,10 @@
 """Memory stays for as long as anybody may use it, and no longer."""
 
+import contextlib
 import os
 import pickle
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -231,3 +234,40 @@ def test_a_script_that_ends_without_joining_waits_for_its_child_and_exits_quietl
     assert "tensor([2., 2., 2.], device='npu:0')" in result.stdout
     assert "npu_strategy:" not in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def map_and_keep(message):
+    kept["hold"] = _C.ipc.Hold(_C.ipc.Handle(message))
+    return kept["hold"].map(0) != 0
+
+
+@pytest.mark.no_device
+def test_more_processes_import_than_the_driver_lists_in_one_call():
+    handle = ipc.share(ipc.empty(4, device="npu:0"))
+    with contextlib.ExitStack() as stack:
+        for _ in range(33):
+            peer = stack.enter_context(Peer())
+            peer(_runtime.require)
+            assert peer(map_and_keep, handle._message)
+    handle.revoke()
+
+
+def offer_a_listed_tensor():
+    return ipc.share(ipc.empty(4, device="npu:0").fill_(2))
+
+
+def test_a_stopped_producer_holds_up_only_the_thread_that_waits_for_it():
+    with Peer() as stopped, Peer() as running, ThreadPoolExecutor(2) as threads:
+        late, prompt = stopped(offer_a_listed_tensor), running(offer_a_listed_tensor)
+        os.kill(stopped.process.pid, signal.SIGSTOP)
+        with simulator.fault("aclrtDeviceGetBareTgid", count=0) as requests:
+            waiting = threads.submit(lambda: late.open().tolist())
+            eventually(requests)
+        try:
+            assert threads.submit(lambda: prompt.open().tolist()).result(20) == [2] * 4
+            threads.submit(ipc.collect).result(20)
+            assert not waiting.done()
+        finally:
+            os.kill(stopped.process.pid, signal.SIGCONT)
+        assert waiting.result(20) == [2] * 4
+        ipc.collect()

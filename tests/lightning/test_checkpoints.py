@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from npu_strategy.lightning._common import checkpoints
 from tests.lightning.support import classifier, loader, make_trainer
 from tests.support.versions import is_older
 
@@ -82,3 +83,19 @@ def test_sparse_tensors_are_saved(pl):
     saver = pl.callbacks.ModelCheckpoint()
     make_trainer(pl, devices=1, callbacks=[saver], enable_checkpointing=True).fit(model, loader())
     assert torch.load(saver.best_model_path)["state_dict"]["edges"].is_cpu
+
+
+def test_a_conjugate_or_negated_view_is_not_taken_for_its_base():
+    base = torch.tensor([1 + 2j]).to("npu:0")
+    views = {"base": base, "conjugate": base.conj(), "imag": base.imag, "minus": base.conj().imag}
+    saved = {name: tensor.item() for name, tensor in checkpoints.on_cpu(views).items()}
+    assert saved == {"base": 1 + 2j, "conjugate": 1 - 2j, "imag": 2, "minus": -2}
+
+
+def test_a_random_state_that_cannot_be_restored_is_named(pl):
+    *_, path = fit(pl, 1, devices=1)
+    checkpoint = torch.load(path)
+    checkpoint["npu_random_state"]["npu"] = [torch.zeros(3, dtype=torch.uint8)]
+    torch.save(checkpoint, path)
+    with pytest.warns(UserWarning, match="another kind of generator"):
+        fit(pl, 2, path, devices=1)

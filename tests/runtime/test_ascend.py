@@ -66,6 +66,31 @@ def test_no_visible_device_names_the_mask(install_cann):
     assert any("VISIBLE_DEVICES='1,0'" in line and "ascending" in line for line in said)
 
 
+LATE_MASK = """
+import torch, npu_strategy
+
+torch.ones(1, requires_grad=True).sum().backward()
+npu_strategy.configure({"devices": [2, 3]})
+torch.empty(1, device="npu")
+"""
+
+
+def test_devices_that_are_configured_after_cann_has_read_its_mask_are_refused(install_cann):
+    result = run_python(LATE_MASK, config=None, check=False, **toolkit(install_cann()))
+    assert result.returncode == 1
+    assert "ConfigError: CANN had read ASCEND_RT_VISIBLE_DEVICES" in result.stderr
+
+
+def test_hccl_is_found_in_a_directory_of_its_own(install_cann):
+    home = install_cann()
+    (home / "hccl").mkdir()
+    (home / "lib64/libhccl.so").rename(home / "hccl/libhccl.so")
+    variables = toolkit(home)
+    variables["LD_LIBRARY_PATH"] += f"{os.pathsep}{home}/hccl"
+    script = "from npu_strategy import _runtime; print(_runtime.capabilities().hccl)"
+    assert run_python(script, config=None, **variables).stdout.splitlines()[-1] == "True"
+
+
 STOCK_JOB = """
 import json, multiprocessing, os, sys, threading
 from multiprocessing import queues

@@ -26,6 +26,13 @@ def test_the_device_belongs_to_the_thread(acl):
     assert (acl.aclrtSetDevice(4), acl.aclrtSetDevice(-1)) == (107001, 107001)
 
 
+def test_asking_does_not_give_a_thread_the_default_device(cold, tmp_path):
+    (config := tmp_path / "acl.json").write_text('{"defaultDevice": {"default_device": "1"}}')
+    assert cold.aclInit(bytes(config)) == 0
+    assert (cold.get("aclrtGetDevice"), cold.aclrtGetCurrentContext(OUT)) == (1, 107002)
+    assert (cold.aclrtMalloc(OUT, 64, 0), cold.aclrtGetCurrentContext(OUT)) == (0, 0)
+
+
 def test_the_last_reset_destroys_the_streams(acl):
     stream = acl.stream()
     assert (acl.aclrtSetDevice(0), acl.aclrtResetDevice(0)) == (0, 0)

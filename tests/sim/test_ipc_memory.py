@@ -160,3 +160,14 @@ def test_an_exporter_that_closes_early_or_dies_leaves_garbage(pair):
     assert importer(read, second) == b"\xff" * 4
     assert importer(close, orphaned) == 0
     assert importer(import_, orphaned) == IPC_ERROR
+
+
+def list_processes(*counts):
+    start()
+    key, processes = export(allocate(), flags=LISTED), (c_int32 * 32)(*range(1, 33))
+    return [acl().aclrtIpcMemSetImportPid(key, processes, c_size_t(count)) for count in counts]
+
+
+def test_one_call_lists_31_processes_at_most():
+    with Peer() as peer:
+        assert peer(list_processes, 32, 31) == [INVALID, 0]

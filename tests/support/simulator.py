@@ -1,9 +1,10 @@
 """Faults, delays and leak counts for the test process's own simulator."""
 
 import ctypes
+import re
 from contextlib import contextmanager
 
-from npu_strategy._sim.libraries import load_simulator
+from npu_strategy._sim.libraries import SIMULATOR, load_simulator
 
 _armed = False
 
@@ -42,6 +43,30 @@ def fault(function, *, nth=1, count=1, code=0, delay=0.0):
         yield load_simulator().npusimFaultHits
     finally:
         _call("npusimSetFaults", b"")
+
+
+def fail_call(nth, code, _worker=None):
+    """Fail the nth call from now on, of whichever function. It can be a `worker_init_fn`."""
+    _arm("npusimSetFaults", f"*:{nth}:1:{code}:0".encode())
+
+
+@contextmanager
+def counted_calls():
+    """Yields a dict, which after the block says how often each function was called."""
+    simulator, counts = load_simulator(), {}
+    names = set(re.findall(rb"(?<=\0)(?:acl|Hccl)\w+(?=\0)", SIMULATOR.read_bytes()))
+    names = sorted(name for name in names if hasattr(simulator, name.decode()))
+    _arm("npusimSetFaults", b",".join(name + b":1:0:0:0" for name in names))
+    yield counts
+    counts |= {name.decode(): n for name in names if (n := simulator.npusimCallsSeen(name))}
+    clear_faults()
+
+
+def opened_devices():
+    """Those on which this process has a context."""
+    is_open = load_simulator().npusimDeviceIsOpen
+    is_open.restype = ctypes.c_bool
+    return [device for device in range(64) if is_open(device)]
 
 
 def slow_copies(delay=0.05):

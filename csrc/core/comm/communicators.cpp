@@ -20,6 +20,10 @@ struct Communicator {
   bool has(int device) const { return std::ranges::binary_search(devices, device); }
 };
 
+struct CannotJoin : cann::Error {
+  using cann::Error::Error;
+};
+
 struct Cache {
   // Held for a whole launch. It guards `tails`, and is needed to change the rest.
   std::mutex lease_mutex;
@@ -92,10 +96,13 @@ Communicator create(std::vector<int> devices) {
     NPU_CALL(HcclCommInitAll, static_cast<uint32_t>(devices.size()), devices.data(),
              handles.data());
   } catch (const cann::Error& error) {
-    throw cann::Error(error.code(), "Cannot create an HCCL communicator for " + names(devices) +
-                                        " (" + error.what() +
-                                        "). It needs twice HCCL_BUFFSIZE, 400 MB by default, free "
-                                        "on each device. 'comm: {transport: copy}' needs none.");
+    throw CannotJoin(error.code(),
+                     "Cannot create an HCCL communicator for " + names(devices) + " (" +
+                         error.what() +
+                         "). It needs twice HCCL_BUFFSIZE, 400 MB by default, free on each "
+                         "device, a network interface (HCCL_SOCKET_IFNAME), and ports that no "
+                         "other job holds (HCCL_HOST_SOCKET_PORT_RANGE, "
+                         "HCCL_NPU_SOCKET_PORT_RANGE). 'comm: {transport: copy}' needs none.");
   }
   return {std::move(devices), std::move(handles)};
 }
@@ -118,6 +125,15 @@ bool worth_a_communicator(std::vector<int> devices) {
   };
   return std::ranges::none_of(all, covers) &&
          (!cache().evicted.contains(devices) || std::ranges::all_of(devices, yields));
+}
+
+std::string try_to_join(std::vector<int> devices) {
+  try {
+    const Lease lease(std::move(devices));
+    return "";
+  } catch (const CannotJoin& error) {
+    return error.what();
+  }
 }
 
 std::vector<std::vector<int>> communicator_devices() {

@@ -19,6 +19,8 @@ NPU_API bool hccl_can_sum(cann::DataType type);
 // the memory. A set that has lost its own comes back only in place of smaller ones, or sets that
 // take turns would each pay for a new one at every call.
 NPU_API bool worth_a_communicator(std::vector<int> devices);
+// Gives the devices a communicator unless they have one. Returns why HCCL refused, if it did.
+NPU_API std::string try_to_join(std::vector<int> devices);
 // The sets that have one, most recently used first.
 NPU_API std::vector<std::vector<int>> communicator_devices();
 // Waits for their work, and destroys them.

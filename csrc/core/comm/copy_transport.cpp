@@ -25,8 +25,10 @@ bool open_one_way(int device, int peer) {
     NPU_CALL(aclrtDeviceEnablePeerAccess, peer, 0U);
     return true;
   } catch (const cann::Error& error) {
+    // A device may have a limit on its peers, as torch_npu assumes, whose error code is unknown.
+    // The host's path needs none, and reports a failed device too.
     if (error.code() != cann::kRtNotSupported) {
-      throw;
+      log_ignored("enabling peer access, so copies go through the host", error);
     }
     return false;
   }

@@ -4,6 +4,7 @@
 
 #include "cann/table.h"
 #include "core/context.h"
+#include "core/event.h"
 
 namespace npu::core::ipc {
 namespace {
@@ -49,9 +50,7 @@ void Fences::recycle() {
   for (; !pending_.empty(); pending_.pop_front()) {
     const Fence& oldest = pending_.front();
     const DeviceGuard guard(oldest.device);
-    auto status = cann::kEventNotReady;
-    NPU_CALL(aclrtQueryEventStatus, oldest.event, &status);
-    if (status != cann::kEventComplete) {
+    if (!is_complete(oldest.event)) {
       return;
     }
     if (oldest.slot != nullptr) {
@@ -63,7 +62,7 @@ void Fences::recycle() {
 
 bool Fences::add_spare(int device) {
   const cann::Table& acl = cann::table();
-  if (acl.aclrtCreateEventExWithFlag == nullptr || acl.aclrtIpcGetEventHandle == nullptr) {
+  if (!Event::interprocess_supported(device)) {
     return false;
   }
   Fence fence{.device = device, .event = nullptr, .exported = {}, .slot = nullptr};

@@ -6,6 +6,7 @@
 
 #include "cann/table.h"
 #include "core/context.h"
+#include "core/event.h"
 #include "core/ipc/producer.h"
 
 namespace npu::core::ipc {
@@ -27,8 +28,11 @@ struct Link {
   std::unique_ptr<Ledger> ledger;
   std::map<uint32_t, size_t> holds_by_slot;
   std::map<std::string, Import> imports_by_key;
+  // The seat has room for one request at a time.
+  std::mutex request_mutex;
 };
 
+// Never held while waiting for a producer, since dropping any received tensor takes it.
 std::mutex mutex;
 
 // By the ledger's nonce. Never destroyed: tensors are still being freed while the process exits.
@@ -139,24 +143,28 @@ void Hold::block(const Stream& stream) const {
   });
 }
 
-void Hold::synchronize(int device) const {
-  with_event(device, [](cann::EventHandle event) { NPU_CALL(aclrtSynchronizeEvent, event); });
-}
+void Hold::synchronize(int device) const { with_event(device, synchronize_interprocess); }
 
 void* Hold::map(int device) {
   if (own() || slot().relayed || address_ != nullptr) {
     throw std::logic_error("This message has no memory left to import.");
   }
   const DeviceGuard guard(device);
-  const std::scoped_lock lock(mutex);
-  auto& imports = links().at(handle_.ledger.nonce).imports_by_key;
+  std::unique_lock lock(mutex);
+  Link& link = links().at(handle_.ledger.nonce);
+  auto& imports = link.imports_by_key;
+  if (slot().listed_only && !imports.contains(key())) {
+    lock.unlock();
+    {
+      const std::scoped_lock request(link.request_mutex);
+      ask_to_be_listed();
+    }
+    lock.lock();
+  }
   auto found = imports.find(key());
   if (found == imports.end()) {
     void* base = nullptr;
     try {
-      if (slot().listed_only) {
-        ask_to_be_listed();
-      }
       const bool same_device = physical_id(device) == handle_.physical_device;
       NPU_CALL(aclrtIpcMemImportByKey, &base, key().c_str(),
                same_device ? cann::kNoPeerAccess : cann::kWithPeerAccess);
@@ -221,6 +229,9 @@ void Hold::ask_to_be_listed() const {
   seat.request = handle_.slot + 1;
   await_answer();
   if (seat.answer != cann::kSuccess) {
+    if (!producer_alive()) {
+      throw_producer_gone(handle_.ledger);
+    }
     cann::throw_failed("The producer's aclrtIpcMemSetImportPid", seat.answer);
   }
 }

@@ -17,20 +17,12 @@ using namespace std::chrono_literals;
 
 constexpr size_t kHugePage = size_t{2} << 20;
 
-// Lists every seated process, so that it does not matter whether CANN adds to a list or replaces
-// it.
-cann::AclStatus list_importers(const Ledger& ledger, uint32_t index) {
+// The driver adds to a key's list, and takes at most 31 processes in one call.
+cann::AclStatus list_importer(const Ledger& ledger, uint32_t index, int32_t process) {
   try {
-    std::vector<int32_t> processes;
-    for (int seat = 0; seat < kSeats; ++seat) {
-      const int32_t process = ledger.header().seats.at(seat).host_process;
-      if ((ledger.header().seats_taken & bit_of(seat)) != 0 && process != 0) {
-        processes.push_back(process);
-      }
-    }
     const Slot& slot = ledger.slot(index);
     bind_thread(slot.producers_device);
-    NPU_CALL(aclrtIpcMemSetImportPid, slot.key.data(), processes.data(), processes.size());
+    NPU_CALL(aclrtIpcMemSetImportPid, slot.key.data(), &process, size_t{1});
     return cann::kSuccess;
   } catch (const cann::Error& error) {
     return error.code();
@@ -46,7 +38,7 @@ cann::AclStatus list_importers(const Ledger& ledger, uint32_t index) {
     const uint32_t rung = header.doorbell;
     for (Seat& seat : header.seats) {
       if (uint32_t request = seat.request; request != 0 && !header.closed) {
-        seat.answer = list_importers(ledger, request - 1);
+        seat.answer = list_importer(ledger, request - 1, seat.host_process);
         seat.request.compare_exchange_strong(request, 0);
         wake(seat.request);
       }

@@ -63,6 +63,14 @@ int npusimSetJitter(int64_t longest_us, uint64_t seed) {
 
 uint64_t npusimFaultHits() { return faults::hits(); }
 
+uint64_t npusimCallsSeen(const char* function) { return faults::calls_seen(function); }
+
+bool npusimDeviceIsOpen(int device) {
+  bool open = false;
+  control_entry(__func__, [&](Runtime& runtime) { open = runtime.device(device).references > 0; });
+  return open;
+}
+
 int npusimCensus(NpusimCensus* census) {
   return control_entry(__func__, [&](Runtime& runtime) {
     require_pointer(census, "census");

@@ -24,6 +24,10 @@ bool npusimSettingsRead();
 int npusimSetFaults(const char* rules);
 int npusimSetJitter(int64_t longest_us, uint64_t seed);
 uint64_t npusimFaultHits();
+uint64_t npusimCallsSeen(const char* function);
+
+// Whether this process has a context on the device.
+bool npusimDeviceIsOpen(int device);
 
 struct NpusimCensus {
   uint64_t allocations;

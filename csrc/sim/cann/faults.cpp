@@ -113,6 +113,12 @@ uint64_t hits() {
   return state().hits;
 }
 
+uint64_t calls_seen(const std::string& function) {
+  const std::scoped_lock lock(state().mutex);
+  const auto rule = std::ranges::find(state().rules, function, &Rule::function);
+  return rule == state().rules.end() ? 0 : rule->calls_seen;
+}
+
 CallScope::CallScope(const char* function) {
   if (!state().has_rules) {
     return;

@@ -18,6 +18,8 @@ void set_jitter(Delay longest, uint64_t seed);
 void set_from_environment();
 // How many calls the present rules have hit.
 uint64_t hits();
+// How often a function that has a rule has been called since the rules were set.
+uint64_t calls_seen(const std::string& function);
 
 // Spans one call of the C ABI, and fails it if a rule says so. A rule's delay holds up the task
 // that the call queues or, if it queues none, the caller.

@@ -25,6 +25,8 @@ constexpr const char* kFileName = "npu-sim-events";
 constexpr uint32_t kSlots = 65536;
 constexpr size_t kRecordsInFlight = 16;
 constexpr std::chrono::microseconds kLongestNap = 1ms;
+// CANN's host wait sleeps this long between looks, whatever its timeout.
+constexpr auto kHostWaitStep = 100ms;
 
 struct Key {
   uint64_t process : 22;
@@ -203,7 +205,9 @@ bool IpcEvent::complete() { return has_run(slot_->tickets); }
 bool IpcEvent::synchronize(Timeout timeout) {
   const uint64_t ticket = slot_->tickets;
   const auto start = Clock::now();
-  poll_until([&] { return has_run(ticket) || (timeout && Clock::now() - start >= *timeout); });
+  while (!has_run(ticket) && !(timeout && Clock::now() - start >= *timeout)) {
+    std::this_thread::sleep_for(kHostWaitStep);
+  }
   device.throw_if_stopped();
   return has_run(ticket);
 }

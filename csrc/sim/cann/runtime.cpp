@@ -73,13 +73,22 @@ Device& Runtime::device_of(ContextHandle context) {
 }
 
 Device& Runtime::current_device() {
-  // Before aclInit the thread merely has no device. torch_npu asks then, and relies on that code.
-  if (phase == Phase::kFinalized) {
-    require_initialized();
-  }
   if (thread_device == nullptr && default_device >= 0) {
     thread_device = &device(default_device);
     ++thread_device->references;
+  }
+  return bound_device();
+}
+
+int Runtime::current_index() const {
+  const bool has_default = phase == Phase::kInitialized && default_device >= 0;
+  return thread_device == nullptr && has_default ? default_device.load() : bound_device().index;
+}
+
+Device& Runtime::bound_device() const {
+  // Before aclInit the thread merely has no device. torch_npu asks then, and relies on that code.
+  if (phase == Phase::kFinalized) {
+    require_initialized();
   }
   if (thread_device == nullptr || thread_device->references <= 0) {
     fail(kRtContextNull, "this thread has no device; call aclrtSetDevice first");

@@ -40,7 +40,12 @@ class Runtime {
   Device& device_of(ContextHandle context);
 
   // The current device belongs to the thread.
+  // A thread that has none takes the default device, if aclInit named one.
   Device& current_device();
+  // The same, but it never takes the default device.
+  Device& bound_device() const;
+  // The index that current_device would give.
+  int current_index() const;
   void bind_thread(Device& device);
   void drop_reference(Device& device);
 

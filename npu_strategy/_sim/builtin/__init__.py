@@ -37,6 +37,9 @@ def register(on_start: Callable[[], None], *, after_other_work: bool) -> None:
 
 def _can_swap_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether ``tensor.data = other`` is allowed. Without it ``Module.to`` would untie weights."""
+    # torch checks a sparse tensor again in C++, against a list of devices that has no NPU.
+    if tensor.is_sparse and tensor.device.type != other.device.type:
+        return False
     return tensor.layout == other.layout and all(
         each.device.type in ("cpu", "npu") and not (each.is_nested or each.is_quantized)
         for each in (tensor, other)

@@ -8,6 +8,7 @@ import torch
 
 from npu_strategy import _tree
 from npu_strategy._runtime import npu
+from npu_strategy.lightning._common.plugins import check_results
 
 RANDOM_STATE = "npu_random_state"
 
@@ -19,14 +20,18 @@ def on_cpu(checkpoint: dict[str, Any]) -> dict[str, Any]:
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.device.type != "npu":
             return tensor
-        if tensor.is_sparse:
-            return tensor.detach().cpu()
-        view = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        view: object = id(tensor)
+        # A sparse tensor has no address, and a subclass's need not tell what it holds.
+        if tensor.layout == torch.strided and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            place = (tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride())
+            view = (place, tensor.dtype, tensor.is_conj(), tensor.is_neg())
         if view not in copies:
             copies[view] = tensor.detach().cpu()
         return copies[view]
 
-    return dict(_tree.map_tensors(move, checkpoint))
+    moved = dict(_tree.map_tensors(move, checkpoint))
+    check_results()
+    return moved
 
 
 def random_state(devices: Sequence[torch.device]) -> dict[str, Any]:
@@ -34,6 +39,15 @@ def random_state(devices: Sequence[torch.device]) -> dict[str, Any]:
         "cpu": torch.get_rng_state(),
         "npu": [npu().get_rng_state(device) for device in devices],
     }
+
+
+def random_state_by_rank(device: torch.device) -> list[dict[str, Any]]:
+    """A collective. It sends bytes, since torch_npu prints warnings when a tensor is pickled."""
+    own = torch.get_rng_state(), npu().get_rng_state(device)
+    gathered: list[Any] = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(gathered, [bytearray(state.tolist()) for state in own])
+    states = ([torch.frombuffer(data, dtype=torch.uint8) for data in pair] for pair in gathered)
+    return [{"cpu": on_host, "npu": [on_device]} for on_host, on_device in states]
 
 
 def restore_random_state(
@@ -50,3 +64,9 @@ def restore_random_state(
         # torch_npu's generator and the built-in device's cannot read each other's state.
         if saved.shape == npu().get_rng_state(device).shape:
             npu().set_rng_state(saved, device)
+        else:
+            warnings.warn(
+                "The checkpoint's NPU random state is that of another kind of generator, and is "
+                "not restored. Dropout and the like will differ from the unbroken run's.",
+                stacklevel=1,
+            )

@@ -1,5 +1,6 @@
 """What the Trainer's accelerator and precision plug-ins have in common with Fabric's."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
@@ -60,14 +61,25 @@ class AcceleratorMixin:
                 f"The accelerator is the NPU, but the strategy's device is {device}. Leave out"
                 " `strategy`, give it an NPU, or pass the `accelerator` that it is for."
             )
-        _runtime.start()
+        _runtime.require()
+        # Before CANN 8.3, starting torch_npu with no device selected opens npu:0.
         _runtime.npu().set_device(device)
+        _runtime.start()
+        _runtime.open_device(_runtime.npu_index(device))
+        _runtime.check_health(_runtime.used_devices())
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
         return dict(_runtime.npu().memory_stats(device))
 
     def teardown(self) -> None:
+        check_results()
         _runtime.empty_cache()
+
+
+def check_results() -> None:
+    """Raise if a device has dropped work, unless another error is on its way to the user."""
+    if sys.exc_info()[0] is None and _runtime.is_started():
+        _runtime.check_health(_runtime.used_devices())
 
 
 def _parse_text(devices: str) -> int | list[int] | None:

@@ -25,12 +25,15 @@ class MultiProcessStrategy(distributed.OverHccl, pl.strategies.ParallelStrategy)
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         return distributed.reduce_without_average(super().reduce, tensor, group, reduce_op)  # type: ignore[safe-super]
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        _runtime.check_health([self.root_device.index])
+        super().on_train_batch_start(batch, batch_idx)
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:
-        states: list[Any] = [None] * self.world_size
         if "optimizer_states" in checkpoint and self._ranks_save_together(filepath):
-            dist.all_gather_object(states, checkpoints.random_state([self.root_device]))
+            states = checkpoints.random_state_by_rank(self.root_device)
             checkpoint = {**checkpoint, _RANDOM_STATES: states}
         if self.is_global_zero:
             # A sharding strategy has moved the weights to the CPU already, in its own way.
@@ -53,10 +56,13 @@ class MultiProcessStrategy(distributed.OverHccl, pl.strategies.ParallelStrategy)
 
     def _ranks_save_together(self, filepath: str | Path) -> bool:
         """After an exception or SLURM's signal a collective could hang, and lose the file."""
+        # The parent of spawned ranks has no group, and its module no Trainer.
+        if not dist.is_initialized():
+            return False
         module = self.lightning_module
         interrupted = module is not None and module.trainer.interrupted
         signalled = Path(filepath).name.startswith("hpc_ckpt_")
-        return dist.is_initialized() and not (interrupted or signalled)
+        return not (interrupted or signalled)
 
     def _is_fitting(self) -> bool:
         return self.lightning_module is not None and self.lightning_module.trainer.state.fn == "fit"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from npu_strategy import _runtime
 from npu_strategy.lightning._common import plugins
 
 from .upstream import pl
@@ -11,6 +12,7 @@ class NPUAccelerator(plugins.AcceleratorMixin, pl.accelerators.Accelerator):
     """Huawei Ascend NPUs, real or simulated."""
 
     def setup(self, trainer: "pl.Trainer") -> None:
+        _runtime.check_precision(trainer.precision, trainer.strategy.root_device)
         if isinstance(trainer.profiler, pl.profilers.PyTorchProfiler):  # type: ignore[attr-defined]
             pl.utilities.rank_zero_warn(
                 "PyTorchProfiler records only the host's side of NPU operators. For device times,"

@@ -19,6 +19,10 @@ class OneProcessStrategy(pl.strategies.Strategy):
     def _devices(self) -> list[torch.device]:
         return getattr(self, "parallel_devices", None) or [self.root_device]
 
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        _runtime.check_health(map(_runtime.npu_index, self._devices))
+        super().on_train_batch_start(batch, batch_idx)
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None
     ) -> None:

@@ -44,7 +44,7 @@ AclStatus aclrtGetDeviceCount(uint32_t* count) {
 AclStatus aclrtGetDevice(int32_t* index) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(index, "deviceId");
-    *index = runtime.current_device().index;
+    *index = runtime.current_index();
   });
 }
 
@@ -71,7 +71,7 @@ NPU_SIM_EXPORT AclStatus aclrtGetLogicDevIdByUserDevId(int32_t index, int32_t* p
 AclStatus aclrtGetCurrentContext(ContextHandle* context) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(static_cast<void*>(context), "context");
-    *context = &runtime.current_device();
+    *context = &runtime.bound_device();
   });
 }
 

@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include "sim/cann/entry.h"
 #include "sim/cann/ipc_event.h"
 
@@ -9,6 +11,9 @@ constexpr uint32_t kDefaultEventFlags = 0xE;
 void require_ipc_events(const Settings& settings) {
   if (settings.family == ChipFamily::k910 || settings.chip.starts_with("Ascend950DT")) {
     fail(kRtNotSupported, settings.chip, " has no interprocess events");
+  }
+  if (sysconf(_SC_PAGESIZE) != 4096) {
+    fail(kRtInternalError, "driver 25 has interprocess events only with pages of 4 KiB");
   }
 }
 

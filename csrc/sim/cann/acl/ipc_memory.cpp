@@ -8,6 +8,8 @@
 namespace npu::sim {
 namespace {
 
+constexpr size_t kMostListedAtOnce = 31;
+
 std::string key_from(const char* key) {
   require_pointer(key, "key");
   return {key, strnlen(key, kIpcKeyBytes)};
@@ -41,8 +43,8 @@ AclStatus aclrtIpcMemGetExportKey(void* address, size_t size, char* key, size_t 
 AclStatus aclrtIpcMemSetImportPid(const char* key, int32_t* processes, size_t count) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(processes, "pid");
-    if (count == 0) {
-      fail(kRtParamInvalid, "num is 0");
+    if (count == 0 || count > kMostListedAtOnce) {
+      fail(kRtParamInvalid, "num is ", count, ", and the driver takes 1 to ", kMostListedAtOnce);
     }
     runtime.current_device();
     IpcMemory::of(runtime).allow(key_from(key), {processes, count});

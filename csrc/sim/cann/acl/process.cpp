@@ -75,7 +75,13 @@ NPU_SIM_EXPORT AclStatus aclFinalize() {
 AclStatus aclsysGetCANNVersion(Package package, PackageVersion* version) {
   return status_of(__func__, kRtInternalError, [&] {
     require_pointer(version, "version");
-    write_version(*version, package == kDriverPackage ? 25 : 8, 5, 0);
+    if (package == kDriverPackage) {
+      write_version(*version, 25, 5, 0);
+    } else {
+      // torch_npu starts in another way before 8.3.
+      const auto minor = environment_number("NPU_SIM_CANN_MINOR", 5, 2, 5);
+      write_version(*version, 8, static_cast<int>(minor), 0);
+    }
   });
 }
 

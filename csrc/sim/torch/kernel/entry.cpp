@@ -31,6 +31,20 @@ std::vector<int64_t> host_addresses(const std::vector<at::Tensor>& tensors) {
   return addresses;
 }
 
+// A new sparse tensor makes its first, empty parts on the current device.
+void run_on_sparse_parts(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  std::optional<c10::Device> device;
+  for (const c10::IValue& value : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (value.isDevice() && value.toDevice().is_privateuseone()) {
+      device = value.toDevice();
+    } else if (!device && value.isTensor() && value.toTensor().is_privateuseone()) {
+      device = value.toTensor().device();
+    }
+  }
+  const c10::OptionalDeviceGuard guard(device);
+  run_without_aliasing<c10::DispatchKey::SparseCPU>(op, stack);
+}
+
 void register_sparse_coo() {
   torch::Library& library = new_library("aten", c10::DispatchKey::SparsePrivateUse1);
   for (const c10::OperatorHandle& op : operators_in("aten")) {
@@ -61,7 +75,7 @@ void register_sparse_coo() {
       continue;
     }
     if (structural) {
-      register_boxed<run_without_aliasing<c10::DispatchKey::SparseCPU>>(library, op);
+      register_boxed<run_on_sparse_parts>(library, op);
     } else {
       register_boxed<run_on_host>(library, op);
     }

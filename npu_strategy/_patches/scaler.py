@@ -1,0 +1,32 @@
+"""Lets torch_npu's gradient scalers step torch's fused optimizers.
+
+Applied on attaching, and when Accelerate puts a job on NPUs.
+"""
+
+import inspect
+from typing import Any
+
+from npu_strategy import _runtime
+from npu_strategy._patches.applier import Patch, Stock, Table
+
+
+def _unscale_first(stock: Stock, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch_npu passes `grad_scaler=` to an optimizer that can unscale, and torch's do not take it.
+
+    Treated as ordinary ones, they get unscaled gradients, and are skipped after an overflow.
+    """
+    can_unscale = getattr(optimizer, "_step_supports_amp_scaling", False)
+    if not can_unscale or "grad_scaler" in inspect.signature(optimizer.step).parameters:
+        return stock(scaler, optimizer, *args, **kwargs)
+    optimizer._step_supports_amp_scaling = False
+    try:
+        return stock(scaler, optimizer, *args, **kwargs)
+    finally:
+        optimizer._step_supports_amp_scaling = True
+
+
+TABLE = Table(
+    "torch_npu",
+    [Patch("torch_npu.npu.amp.grad_scaler", "GradScaler.step", _unscale_first)],
+    is_asked_for=_runtime.is_asked_for,
+)
