@@ -53,7 +53,9 @@ class DataParallel(nn.Module, Generic[M]):
         return torch.device("npu", self.device_ids[0])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = batch = _to((args, kwargs), self._first)
+        # Dynamo 2.7 takes a moved tensor for the one that it was moved from.
+        to = torch.compiler.disable(_to) if torch.compiler.is_dynamo_compiling() else _to
+        args, kwargs = batch = to((args, kwargs), self._first)
         return self._engine.run(self.module, lambda: self.module(*args, **kwargs), batch)
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.lanes import needs_built_in_device
+from tests.support.versions import needs_torchs_pickling
 
 NPU = torch.device("npu:1")
 
@@ -182,6 +183,7 @@ def test_an_ascend_only_operator_fails_by_name():
     assert (values + 1).tolist() == [2, 2]
 
 
+@needs_torchs_pickling
 def test_save_and_load_keep_the_device_and_shared_storage():
     values, file = torch.arange(6.0, device=NPU), io.BytesIO()
     torch.save([values, values[2:]], file)

@@ -1,6 +1,7 @@
 """Plug-ins and arenas in particular. Only test_kinds.py runs this file, under those kinds."""
 
 import ctypes
+import inspect
 import sys
 
 import pytest
@@ -104,8 +105,9 @@ def test_an_arena_is_one_reservation_and_all_of_it_can_be_used():
 def test_what_only_torch_npus_allocator_can_do_is_refused_by_name():
     with pytest.raises(NotImplementedError, match="tensor sharing needs allocator kind 'caching'"):
         block(100).untyped_storage()._share_npu_()
-    with pytest.raises(NotImplementedError, match="use_on_oom"):
-        torch.npu.MemPool(use_on_oom=True)
+    if "use_on_oom" in inspect.signature(torch.npu.MemPool.__init__).parameters:
+        with pytest.raises(NotImplementedError, match="use_on_oom"):
+            torch.npu.MemPool(use_on_oom=True)
     with pytest.raises(NotImplementedError, match="pool checkpoint"):
         sys.modules["torch_npu"]._C._npu_getCheckpointState(1, (0, 1))
 

@@ -2,6 +2,7 @@ import gc
 import json
 import os
 
+import pytest
 import torch
 
 from npu_strategy import memory
@@ -29,3 +30,9 @@ def settle():
     for device in range(torch.npu.device_count()):
         torch.npu.synchronize(device)
     memory.empty_cache()
+
+
+needs_owned_pools = pytest.mark.skipif(
+    hasattr(torch.npu.memory, "MemPoolContext"),
+    reason="this torch_npu's pools neither belong to a thread nor release their memory",
+)

@@ -11,7 +11,7 @@ import torch
 from torch.cuda import _memory_viz
 
 from npu_strategy import ConfigError, _runtime, comm, memory
-from tests.memory.support import KIND, MIB, block, current, settle
+from tests.memory.support import KIND, MIB, block, current, needs_owned_pools, settle
 from tests.support import simulator
 from tests.support.ordering import fresh_values, held_stream, late_copy, read_on
 
@@ -221,6 +221,7 @@ def inside(pool, tensor):
     return any(0 <= tensor.data_ptr() - s["address"] < s["total_size"] for s in pool.segments())
 
 
+@needs_owned_pools
 def test_a_pool_serves_one_block_of_code_and_keeps_its_memory():
     before, pool = current("reserved_bytes"), memory.Pool(1)
     with memory.use_pool(pool), ThreadPoolExecutor(1) as other_thread:
@@ -244,6 +245,7 @@ def test_a_pool_serves_one_block_of_code_and_keeps_its_memory():
     assert current("reserved_bytes") == before
 
 
+@needs_owned_pools
 def test_a_pool_can_take_its_segments_from_a_plugin(plugin_library):
     live_bytes = ctypes.CDLL(str(plugin_library)).plugin_live_bytes
     before = live_bytes()

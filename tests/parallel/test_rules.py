@@ -14,6 +14,7 @@ from npu_strategy.parallel.rules import RULES
 from npu_strategy.parallel.rules.call import Kind
 from tests.device import opinfo
 from tests.parallel import sweep
+from tests.support.versions import is_older
 
 NAMES = {func.__name__.removeprefix("special_").removeprefix("fft_") for func in RULES}
 # Ascend has no float64 and refuses channels-last, with or without a split.
@@ -49,10 +50,12 @@ S = slice(None)
 INDICES = [
     *(slice(*bounds) for bounds in [(1, 5), (0, 6, 2), (3, None), (1, None, 4), (2, 3), (4, 2)]),
     *[(S, 1), (..., None, 0), (None, slice(2, 5), ..., slice(1, 3)), (1, 2), (S, slice(0, 2))],
-    *[MASK, MASK[:, 0], (S, MASK[0]), (MASK, 1), MASK & False, ROWS, (S, [3, 0]), True],
+    *[MASK, MASK[:, 0], (S, MASK[0]), MASK & False, ROWS, (S, [3, 0]), True],
     *[(ROWS, ROWS % 4), (ROWS[:, None], ROWS % 4, 1), (S, ROWS % 4, ROWS % 3), (ROWS, S, [1])],
     *[(1, S, ROWS % 3), (S, None, [1, 2], None, [0, 0]), (ROWS, ROWS % 4, None)],
 ]
+# torch 2.7 refuses an integer after a mask of several axes.
+INDICES += [] if is_older("torch", "2.8") else [(MASK, 1)]
 OURS = [
     *((f, ints(6, 4), ints(4, high=2)) for f in BITS),
     *((getattr(operator, f"i{f.__name__.strip('_')}"), ints(6, 4), 2) for f in BITS),
