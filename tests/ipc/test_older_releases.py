@@ -74,25 +74,12 @@ def test_it_refuses_other_blocks_except_as_a_workers_batches():
         assert old(load_with_old_workers) == [0, 1, 2, 3]
 
 
-def pretend_that_the_next_block_is_expandable():
-    """The simulator has no expandable segments."""
-    stock = torch.UntypedStorage._share_npu_
-
-    def share(storage):
-        torch.UntypedStorage._share_npu_ = stock
-        device, _, *rest = stock(storage)
-        return device, b"\1e", *rest
-
-    torch.UntypedStorage._share_npu_ = share
-
-
 @needs_torch_npu
 @pytest.mark.parametrize("can_move", [True, False])
 def test_an_expandable_segment_is_moved_or_else_left_to_torch_npu(can_move):
-    with Peer() as producer:
+    with Peer(config={"allocator": {"expandable_segments": True}}) as producer:
         if not can_move:
             producer(hide_moving)
-        producer(pretend_that_the_next_block_is_expandable)
         received = producer(make, "t")
         received.add_(1)
         torch.npu.synchronize()

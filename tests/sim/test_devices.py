@@ -94,5 +94,5 @@ def test_every_call_fails_in_a_forked_child(acl):
 
 
 def test_an_unimplemented_function_fails_by_name(acl):
-    assert acl.aclrtReserveMemAddress(OUT, 1 << 21, 0, None, 0) == 207000
-    assert "aclrtReserveMemAddress" in acl.error()
+    assert acl.aclmdlInitDump() == 207000
+    assert "aclmdlInitDump" in acl.error()

@@ -133,8 +133,8 @@ IpcMemory& IpcMemory::of(Runtime& runtime) {
 std::string IpcMemory::export_range(const void* address, size_t size, bool to_anyone) {
   const Span span = runtime_.memory.resolve_device(address, size, "devPtr");
   Region& region = *span.region;
-  if (region.imported()) {
-    fail(kRtParamInvalid, "imported memory cannot be exported");
+  if (region.imported() || region.require_mapped) {
+    fail(kRtParamInvalid, "imported or mapped memory cannot be exported");
   }
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   if (reinterpret_cast<uintptr_t>(address) % page != 0 || size % page != 0) {

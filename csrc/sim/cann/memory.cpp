@@ -77,6 +77,9 @@ std::byte* Span::live() const {
     fail(kRtDriverError, "a queued task uses ", region->device == nullptr ? "pinned" : "device",
          " memory at ", static_cast<void*>(region->address), ", which was freed before it ran");
   }
+  if (region && region->require_mapped) {
+    region->require_mapped(host - region->host, 1);
+  }
   if (region) {
     region->poison_if_lost();
   }
@@ -157,7 +160,8 @@ void AddressSpace::release(void* address, Kind kind) {
   std::shared_ptr<Region> region;  // unmapped after the lock is dropped
   const std::unique_lock lock(mutex_);
   const auto found = regions_.find(static_cast<std::byte*>(address));
-  if (found == regions_.end() || (found->second->device != nullptr) != on_device) {
+  if (found == regions_.end() || (found->second->device != nullptr) != on_device ||
+      found->second->require_mapped) {
     fail(kRtParamInvalid, address, " is not the start of a live ", on_device ? "device" : "pinned",
          " allocation");
   }
@@ -189,6 +193,9 @@ Span AddressSpace::resolve(const void* address, size_t size) const {
       if (offset > region.size || size > region.size - offset) {
         fail(kRtParamInvalid, size, " bytes at ", address, " overrun the allocation of ",
              region.size, " bytes at ", static_cast<void*>(region.address));
+      }
+      if (region.require_mapped) {
+        region.require_mapped(offset, size);
       }
       found->second->poison_if_lost();
       return {found->second, region.host + offset};

@@ -47,6 +47,8 @@ struct Region {
   std::function<bool()> still_lent;
   // Imported from a device other than `device`.
   bool remote = false;
+  // Set for a reservation of VirtualMemory: fails unless that offset and size have memory.
+  std::function<void(size_t, size_t)> require_mapped;
 
   bool imported() const { return static_cast<bool>(still_lent); }
   // Nothing keeps imported memory alive on hardware, so once the loan has ended it is garbage.
@@ -85,6 +87,9 @@ class AddressSpace {
   void free_device(void* address) { release(address, Kind::kDevice); }
   void free_pinned(void* address) { release(address, Kind::kPinned); }
   void remove_imported(void* address) { release(address, Kind::kImported); }
+  // For VirtualMemory, which does the charging: gives a reserved region its run of the file.
+  void add_virtual(const std::shared_ptr<Region>& region);
+  void remove_virtual(Region& region);
 
   // Fails if the range was freed, or leaves its allocation. Unknown addresses are pageable memory.
   Span resolve(const void* address, size_t size) const;

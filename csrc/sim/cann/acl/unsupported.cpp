@@ -49,11 +49,8 @@ NPU_SIM_REFUSES(aclrtGetFunctionAddr) NPU_SIM_REFUSES(rtDevBinaryRegister)
 NPU_SIM_REFUSES(rtFunctionRegister) NPU_SIM_REFUSES(rtGetC2cCtrlAddr)
 NPU_SIM_REFUSES(rtKernelLaunch)
 
-// Virtual memory, which expandable segments need
-NPU_SIM_REFUSES(aclrtFreePhysical) NPU_SIM_REFUSES(aclrtMallocPhysical) NPU_SIM_REFUSES(aclrtMapMem)
-NPU_SIM_REFUSES(aclrtMemExportToShareableHandle) NPU_SIM_REFUSES(aclrtMemImportFromShareableHandle)
-NPU_SIM_REFUSES(aclrtMemSetPidToShareableHandle) NPU_SIM_REFUSES(aclrtReleaseMemAddress)
-NPU_SIM_REFUSES(aclrtReserveMemAddress) NPU_SIM_REFUSES(aclrtUnmapMem)
+// Lists of the processes that may import virtual memory
+NPU_SIM_REFUSES(aclrtMemSetPidToShareableHandle)
 // clang-format on
 
 }  // namespace npu::sim
