@@ -20,6 +20,8 @@ class Backend(Protocol):
     #: The configuration's `runtime` that chooses it.
     runtime: str
     title: str
+    #: Whether CANN's compiler and profiler come with it.
+    has_toolkit: bool = True
 
     def problems(self) -> list[Problem]:
         """What this machine lacks for it. This imports no torch and loads no library."""

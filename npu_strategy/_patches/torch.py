@@ -21,6 +21,10 @@ def install() -> None:
         from npu_strategy._patches import sim
 
         sim.install()
+    if not _runtime.prepare().has_toolkit:
+        from npu_strategy._patches import toolkit
+
+        toolkit.install()
 
 
 def _hide_earlier_attempts(stock: Stock, *args: Any, **kwargs: Any) -> Iterator[Any]:

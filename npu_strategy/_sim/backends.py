@@ -1,7 +1,6 @@
 """The simulated runtime, under the real torch_npu if that is installed, else under our device."""
 
 import importlib.util
-import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from npu_strategy import _build, _config
 from npu_strategy._backend import Backend, Installation, Problem, series
 from npu_strategy._backend.parts import allocator_shim
-from npu_strategy._sim import libraries
+from npu_strategy._sim import libraries, notices
 
 # The built-in device compiles against torch's private C++ interfaces.
 _OLDEST = "2.13"
@@ -22,6 +21,7 @@ def choose() -> "Vendor | BuiltIn":
 
 class _Simulated(Backend):
     runtime = "sim"
+    has_toolkit = False
 
     def parts(self, *, distributed: bool = False) -> list[_build.Part]:
         """What it compiles on first use, with what a process group needs if `distributed`."""
@@ -47,11 +47,7 @@ class _Simulated(Backend):
         return bool(libraries.load_simulator().npusimSettingsRead())
 
     def profiler_activities(self, kinds: Any, *, host: bool) -> list[Any]:
-        warnings.warn(
-            "The simulator has no device profiler. This trace holds the host's times, which say "
-            "nothing of an NPU's.",
-            stacklevel=1,
-        )
+        notices.warn_of_host_trace()
         return [kinds.CPU]
 
 

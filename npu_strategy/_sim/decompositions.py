@@ -27,13 +27,19 @@ def implement(operator: str, function: Callable[..., object]) -> None:
     """Serve an operator, and its derivative, with a function of differentiable operators."""
     namespace, name = operator.split("::")
     library = torch.library.Library(namespace, "IMPL")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        override(library, name, function, key)
+    _libraries.append(library)
+
+
+def override(
+    library: torch.library.Library, name: str, kernel: Callable[..., object], key: str
+) -> None:
     # torch 2.7 overrides without being asked, and lacks the argument.
     asks = "allow_override" in inspect.signature(library.impl).parameters
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Warning only once for all operators")
-        for key in ("PrivateUse1", "AutogradPrivateUse1"):
-            library.impl(name, function, key, **({"allow_override": True} if asks else {}))
-    _libraries.append(library)
+        library.impl(name, kernel, key, **({"allow_override": True} if asks else {}))
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:

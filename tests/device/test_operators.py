@@ -177,8 +177,8 @@ def test_an_ascend_only_operator_fails_by_name():
     import torch_npu
 
     values = torch.ones(2, device=NPU)
-    with pytest.raises(NotImplementedError, match=r"npu_rms_norm .*Ascend hardware"):
-        torch_npu.npu_rms_norm(values, values)
+    with pytest.raises(NotImplementedError, match=r"npu_fast_gelu .*Ascend hardware"):
+        torch_npu.npu_fast_gelu(values)
     assert (values + 1).tolist() == [2, 2]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from npu_strategy import _build
-from npu_strategy._sim import decompositions, libraries
+from npu_strategy._sim import decompositions, libraries, operators
 from npu_strategy._sim.builtin import amp, distributed, lazy, memory, module, random
 from npu_strategy.errors import NPUUnavailableError
 
@@ -29,6 +29,7 @@ def register(on_start: Callable[[], None], *, after_other_work: bool) -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     decompositions.register()
     decompositions.implement("aten::_has_compatible_shallow_copy_type", _can_swap_data)
+    operators.register_built_in()
     distributed.register()
     if after_other_work:
         _forget_cached_detection()

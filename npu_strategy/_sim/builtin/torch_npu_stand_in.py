@@ -9,10 +9,13 @@ from typing import NoReturn
 import torch
 
 from npu_strategy._sim.builtin import module as npu
+from npu_strategy._sim.builtin import profiler
 
 __version__ = torch.__version__.partition("+")[0]
 
-sys.modules.update({"torch_npu.npu": npu, "torch_npu.npu.amp": npu.amp})
+sys.modules.update(
+    {"torch_npu.npu": npu, "torch_npu.npu.amp": npu.amp, "torch_npu.profiler": profiler}
+)
 
 _ADVICE = (
     "{} needs the real torch_npu, and this is the simulator's stand-in. "
@@ -31,10 +34,12 @@ sys.meta_path.append(_NoSubmodules())
 
 
 def __getattr__(name: str) -> object:
-    # transformers imports Ascend's operators whether or not it will call them.
     if not name.startswith("npu_"):
         raise AttributeError(_ADVICE.format(f"torch_npu.{name}"))
+    if hasattr(torch.ops.npu, name):
+        return getattr(torch.ops.npu, name)
 
+    # Libraries import Ascend's operators whether or not they will call them.
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"torch_npu.{name} exists only on Ascend hardware.")
 

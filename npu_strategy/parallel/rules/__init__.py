@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from npu_strategy import _triggers
 from npu_strategy.fusion import Kernel
-from npu_strategy.parallel.rules import elementwise, gradients, layers, reductions, views
+from npu_strategy.parallel.rules import ascend, elementwise, gradients, layers, reductions, views
 from npu_strategy.parallel.rules.call import Call, Kind, Rule
 from npu_strategy.parallel.rules.elementwise import along, pointwise, rows, samples
 from npu_strategy.parallel.writes import is_in_place
@@ -206,4 +207,6 @@ def _entries() -> Iterator[tuple[Any, Rule]]:
                         yield func, Rule(rule.apply, rule.kind, rule.is_random, writes)
 
 
-RULES: dict[Any, Rule] = dict(_entries())
+RULES: dict[Any, Rule] = dict(_entries()) | ascend.rules()
+# Ascend's operators exist only once there is a device.
+_triggers.on_attach.append(lambda: RULES.update(ascend.rules()))

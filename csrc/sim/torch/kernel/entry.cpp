@@ -68,12 +68,14 @@ void register_sparse_coo() {
   }
 }
 
-// The CPU's choice, so that results are the CPU's. Its fused kernel gives a mask no gradient, which
-// the CPU's own check would know, but the aliases that it sees here require none.
+// The CPU's choice, except where torch_npu takes the unfused path, whose memory is quadratic.
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double dropout, bool causal,
                          std::optional<double> scale, bool grouped) {
-  if (mask && mask->defined() && mask->requires_grad()) {
+  constexpr int64_t kLargestHead = 512;
+  const c10::SymInt head = query.sym_size(-1);
+  if ((mask && mask->defined() && mask->scalar_type() != c10::kBool) || head > kLargestHead ||
+      (query.scalar_type() == c10::kFloat && head % 4 != 0)) {
     return static_cast<int64_t>(at::SDPBackend::math);
   }
   return at::_fused_sdp_choice(query, key, value, mask, dropout, causal, scale, grouped);

@@ -1,0 +1,72 @@
+"""The patches for a backend that has neither CANN's compiler nor its profiler: the simulator."""
+
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from npu_strategy import _runtime, _tree
+from npu_strategy._patches.applier import Patch, Stock, Table
+
+
+def install() -> None:
+    # Checking these would import Inductor and DeepSpeed. Without its patch, each fails loudly.
+    COMPILER_TABLE.apply()
+    DEEPSPEED_TABLE.apply()
+    if _runtime.torch_npu():
+        PROFILER_TABLE.require()
+
+
+def _run_uncompiled(stock: Stock, graph: Any, inputs: Sequence[Any], *args: Any, **kw: Any) -> Any:
+    traced = [node.meta.get("example_value") for node in graph.graph.nodes]
+    if not any(tensor.device.type == "npu" for tensor in _tree.tensors_in((inputs, traced))):
+        return stock(graph, inputs, *args, **kw)
+    _say_uncompiled()
+    return graph.forward
+
+
+@functools.cache
+def _say_uncompiled() -> None:
+    warnings.warn(
+        "The simulator has no compiler for NPUs: torch.compile traces as usual, and the graphs run "
+        "uncompiled. That does not show whether Ascend's compiler accepts them.",
+        stacklevel=1,
+    )
+
+
+def _without_cann(stock: Stock, builder: Any) -> str:
+    """DeepSpeed reads ASCEND_HOME_PATH for every operator, even those that it never builds."""
+    return os.devnull
+
+
+def _refuse_to_build(stock: Stock, builder: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(
+        f"DeepSpeed compiles {builder.name!r} against CANN, which the simulator does not have. "
+        "Leave out the offload, or offload to the CPU with an optimizer of torch.optim and "
+        "`zero_force_ds_cpu_optimizer: false`."
+    )
+
+
+def _trace_the_host(stock: Stock, interface: Any, *args: Any, **kwargs: Any) -> None:
+    stock(interface, *args, **kwargs)
+    kinds = _runtime.profiler().ProfilerActivity
+    if kinds.NPU in interface.activities:
+        interface.activities = set(_runtime.prepare().profiler_activities(kinds, host=True))
+
+
+COMPILER_TABLE = Table(
+    "torch", [Patch("torch._inductor.compile_fx", "compile_fx", _run_uncompiled)]
+)
+_BUILDERS = "deepspeed.ops.op_builder.npu.builder"
+DEEPSPEED_TABLE = Table(
+    "deepspeed",
+    [
+        Patch(_BUILDERS, "NPUOpBuilder.installed_cann_path", _without_cann),
+        Patch(_BUILDERS, "NPUOpBuilder.jit_load", _refuse_to_build),
+    ],
+)
+PROFILER_TABLE = Table(
+    "torch_npu",
+    [Patch("torch_npu.profiler.profiler_interface", "_ProfInterface.__init__", _trace_the_host)],
+)

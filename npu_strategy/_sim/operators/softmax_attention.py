@@ -1,0 +1,94 @@
+"""Attention that keeps only the softmax's statistics for backward, as Ascend's kernel does.
+
+Tensors are [batch, heads, sequence, size]. Dropout is drawn again from its seed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# The most scores that the host holds at once, unless one sample has more.
+_MOST_SCORES = 2**24
+# Ascend repeats each statistic this many times.
+LANES = 8
+
+
+def draw_seed() -> tuple[int, int]:
+    """The seed, as an int64, and the offset of the current device's generator, which moves on."""
+    npu = torch.get_device_module("npu")
+    generator = npu.default_generators[npu.current_device()]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    return (generator.initial_seed() + 2**63) % 2**64 - 2**63, offset
+
+
+def causal(queries: int, keys: int, ahead: int = 0) -> Tensor:
+    return torch.ones(queries, keys, dtype=torch.bool, device="cpu").triu(ahead + 1)
+
+
+@dataclass
+class Attention:
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    scale: float
+    keep: float
+    seed: tuple[int, ...]
+    #: True where a query does not see a key.
+    hidden: Tensor | None = None
+    #: It is added to the scores before they are scaled.
+    bias: Tensor | None = None
+
+    def forward(self) -> list[Tensor]:
+        """The output, and each row's maximum and sum. A row that sees no key gives zeros."""
+        found = []
+        for rows, scores, kept in self._scores():
+            top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(torch.float32).min)
+            weights = scores.sub_(top).exp_()
+            total = weights.sum(-1, keepdim=True)
+            output = weights.mul_(kept) @ self._for_each_head(self.value[rows])
+            found.append((output / total.clamp(min=1), top, total))
+        return [torch.cat(column) for column in zip(*found, strict=True)]
+
+    def backward(self, dy: Tensor, output: Tensor, top: Tensor, total: Tensor) -> list[Tensor]:
+        """The gradients of the query, the key, the value and, if there is one, the bias."""
+        found = []
+        for rows, scores, kept in self._scores():
+            weights = scores.sub_(top[rows]).exp_().div_(total[rows].clamp(min=1e-30))
+            gradient = dy[rows].float()
+            shared = (gradient * output[rows]).sum(-1, keepdim=True)
+            d_weights = (gradient @ self._for_each_head(self.value[rows]).mT).mul_(kept)
+            d_scores = d_weights.sub_(shared).mul_(weights).mul_(self.scale)
+            gradients = [
+                d_scores @ self._for_each_head(self.key[rows]),
+                self._summed_over_groups(d_scores.mT @ self.query[rows].float()),
+                self._summed_over_groups(weights.mul_(kept).mT @ gradient),
+            ]
+            found.append(gradients if self.bias is None else [*gradients, d_scores])
+        return [torch.cat(column) for column in zip(*found, strict=True)]
+
+    def _scores(self) -> Iterator[tuple[slice, Tensor, Tensor | float]]:
+        """For some samples at a time, the masked scores and dropout's factors."""
+        shape = (*self.query.shape[:3], self.key.shape[2])
+        step = max(1, _MOST_SCORES // (shape[1] * shape[2] * shape[3]))
+        generator = torch.Generator().manual_seed(hash(self.seed) % 2**63)
+        for rows in (slice(start, start + step) for start in range(0, shape[0], step)):
+            scores = self.query[rows].float() @ self._for_each_head(self.key[rows]).mT
+            if self.bias is not None:
+                scores += self.bias.expand(shape)[rows]
+            scores *= self.scale
+            if self.hidden is not None:
+                scores.masked_fill_(self.hidden.expand(shape)[rows], -torch.inf)
+            if self.keep == 1:
+                yield rows, scores, 1.0
+            else:
+                kept = torch.empty_like(scores).bernoulli_(self.keep, generator=generator)
+                yield rows, scores, kept.div_(self.keep)
+
+    def _for_each_head(self, shared: Tensor) -> Tensor:
+        return shared.float().repeat_interleave(self.query.shape[1] // shared.shape[1], 1)
+
+    def _summed_over_groups(self, gradient: Tensor) -> Tensor:
+        return gradient.unflatten(1, (self.key.shape[1], -1)).sum(2)

@@ -1,0 +1,140 @@
+"""Rules for the `torch_npu.npu_*` operators.
+
+Those that route tokens to experts order the whole batch, so they have no rule and are gathered.
+"""
+
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu_strategy.parallel.placement import Decline
+from npu_strategy.parallel.rules.call import Call, Kind, Rule, result
+from npu_strategy.parallel.rules.elementwise import along, rows
+from npu_strategy.parallel.split import Split, use, wrap
+from npu_strategy.parallel.transfers import Cut
+
+_ND = 2
+_each_element = rows(0)
+
+
+def _by_name(call: Call) -> dict[str, Any]:
+    """All arguments, with their defaults."""
+    schema = call.func.default._schema.arguments
+    given = {a.name: value for a, value in zip(schema, call.args, strict=False)} | call.kwargs
+    return {a.name: a.default_value for a in schema if a.has_default_value()} | given
+
+
+def _format_cast(call: Call) -> Any:
+    if isinstance(wanted := call.get(1, "acl_format"), Tensor) or wanted != _ND:
+        raise Decline
+    return _each_element(call)
+
+
+def _rotary_mul(call: Call) -> Any:
+    x, options = call.input, _by_name(call)
+    if x.cut.axis == x.ndim - 1 or options.get("rotate") is not None:
+        raise Decline
+    if any(options[name].ndim != x.ndim for name in ("r1", "r2")):
+        raise Decline
+    return result(call.run(x, lambda table, cut: call.broadcastable(table, cut, cut.axis)), x)
+
+
+def _cross_entropy_loss(call: Call) -> Any:
+    options = _by_name(call)
+    x, target = call.split(options.pop("input"), [0]), options.pop("target")
+    reduction, weight = options.pop("reduction"), options.pop("weight")
+    if weight is not None or options["return_zloss"] or reduction not in ("none", "sum", "mean"):
+        raise Decline
+    pairs = zip(use(x), call.placement.pieces(target, x.cut), strict=True)
+    results = [call.func(*pair, reduction="none", **options) for pair in pairs]
+    loss, log_prob = result([found[:2] for found in results], x)
+    if reduction != "none":
+        with call.mode:
+            count = (target != options["ignore_index"]).sum() if reduction == "mean" else 1
+            loss = (loss.float().sum() / count).to(x.dtype).reshape(1)
+    return loss, log_prob, *(unused.to(x.device) for unused in results[0][2:])
+
+
+def _attention(call: Call) -> Any:
+    options = _by_name(call)
+    # A caller may run the backward operator itself, with the one seed that it was given.
+    if options["keep_prob"] != 1 or options["prefix"] is not None or options["sparse_mode"] > 4:
+        raise Decline
+    query, key, value = map(options.pop, ("query", "key", "value"))
+    layout = options["input_layout"].upper()
+    if layout == "TND":
+        cut, key_cut, lengths = _cut_between_sequences(call, query, key, options)
+        queries = call.placement.pieces(query, cut)
+    else:
+        x = call.split(query, [int(layout == "SBH")])
+        cut = key_cut = x.cut
+        queries, lengths = use(x), [{}] * len(x.pieces)
+
+    def place(tensor: Tensor) -> Any:
+        return call.broadcastable(tensor, cut, 0 if tensor.ndim == 4 else -1)
+
+    columns = {name: place(t) for name, t in options.items() if isinstance(t, Tensor)}
+    columns |= {"key": call.placement.pieces(key, key_cut), "query": queries}
+    columns["value"] = call.placement.pieces(value, key_cut)
+    results = [
+        call.func(**options | own | {name: column[rank] for name, column in columns.items()})
+        for rank, own in enumerate(lengths)
+    ]
+    output, top, total, unused, seed, offset, count = map(list, zip(*results, strict=True))
+    statistics = wrap(top, cut.along(0)), wrap(total, cut.along(0))
+    return (
+        wrap(output, cut),
+        *statistics,
+        unused[0].to(query.device),
+        seed[0],
+        offset[0],
+        sum(count),
+    )
+
+
+def _cut_between_sequences(
+    call: Call, query: Tensor, key: Tensor, options: dict[str, Any]
+) -> tuple[Cut, Cut, list[dict[str, list[int]]]]:
+    """The cuts of the queries and of the keys, and each piece's running totals."""
+    is_split = type(query) is Split
+    devices = query.cut.devices if type(query) is Split else call.placement.devices
+    totals = {name: [0, *(options[name] or ())] for name in ("actual_seq_qlen", "actual_seq_kvlen")}
+    # A mask that is not the fixed triangle has the size of the whole batch's longest sequence.
+    has_own_mask = options["atten_mask"] is not None and options["sparse_mode"] < 2
+    if not (is_split or call.placement.may_cut) or has_own_mask or options["pse"] is not None:
+        raise Decline
+    count = len(totals["actual_seq_qlen"]) - 1
+    for ends, tensor in zip(totals.values(), (query, key), strict=True):
+        is_regular = ends[-1] == len(tensor) and all(a < b for a, b in pairwise(ends))
+        if count < 2 or len(ends) != count + 1 or not is_regular:
+            raise Decline
+    shares = (count // len(devices) + (rank < count % len(devices)) for rank in range(len(devices)))
+    spans = list(pairwise([0, *accumulate(shares)]))
+    cut, key_cut = (Cut(devices, 0, tuple(e[b] - e[a] for a, b in spans)) for e in totals.values())
+    lengths = [
+        {name: [end - ends[a] for end in ends[a + 1 : b + 1]] for name, ends in totals.items()}
+        for a, b in spans
+        if a < b
+    ]
+    return cut, key_cut, lengths
+
+
+_TABLE = [
+    (Rule(_each_element), "npu_gelu npu_dtype_cast"),
+    (Rule(_format_cast), "npu_format_cast"),
+    (Rule(along(1, -1)), "npu_swiglu npu_geglu"),
+    (Rule(rows(lambda call: call.get(1, "gamma").ndim), Kind.LIGHT), "npu_rms_norm"),
+    (Rule(_rotary_mul), "npu_rotary_mul"),
+    (Rule(_cross_entropy_loss), "npu_cross_entropy_loss"),
+    (Rule(_attention, Kind.HEAVY), "npu_fusion_attention"),
+]
+
+
+def rules() -> dict[Any, Rule]:
+    """For the operators that this process has."""
+    found = (
+        (getattr(torch.ops.npu, n, None), rule) for rule, names in _TABLE for n in names.split()
+    )
+    return {operator: rule for operator, rule in found if operator is not None}

@@ -1,0 +1,93 @@
+"""Code that reaches Ascend's operators, compiler and profiler without naming the simulator."""
+
+import copy
+import json
+import warnings
+
+import pytest
+import torch
+import torch_npu
+from torch import nn
+
+from npu_strategy._patches import toolkit
+from tests.operators.support import NPU, on_npu, r
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_transformers_flash_attention_equals_eager_attention(padded):
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 20}
+    tokens, found = torch.arange(18, device=NPU).view(3, 6), {}
+    mask = tokens % 6 < torch.tensor([[6], [3 if padded else 6], [6]], device=NPU)
+    for kind in ("eager", "flash_attention_2"):
+        torch.manual_seed(0)
+        config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2)
+        model = AutoModelForCausalLM.from_config(
+            config, attn_implementation=kind, dtype=torch.float16
+        ).to(NPU)
+        output = model(tokens, mask, labels=tokens.where(mask, -100))
+        output.loss.backward()
+        found[kind] = [output.logits[mask], *(p.grad for p in model.parameters())]
+    torch.testing.assert_close(*found.values(), atol=2e-3, rtol=2e-2)
+
+
+def test_diffusers_layers_that_take_the_operators_by_themselves():
+    from diffusers.models.activations import GEGLU
+    from diffusers.models.normalization import RMSNorm
+
+    x, norm, geglu = r(2, 3, 8), RMSNorm(8, 1e-6), GEGLU(8, 4)
+    value, gate = geglu.proj(nn.functional.rms_norm(x, [8], eps=1e-6)).chunk(2, -1)
+    found = nn.Sequential(norm, geglu).to(NPU)(on_npu(x))
+    assert "geglu" in found.grad_fn.name().lower()
+    torch.testing.assert_close(found.cpu(), value * nn.functional.gelu(gate, approximate="tanh"))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gamma = nn.Linear(8, 16), nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        x = torch_npu.npu_swiglu(self.layer(torch_npu.npu_rms_norm(x, self.gamma)[0]))
+        x = torch_npu.npu_fusion_attention(x, x, x, 2, "BNSD")[0]
+        return nn.functional.scaled_dot_product_attention(x, x, x, x[..., :3] > -9)
+
+
+@pytest.mark.smoke
+def test_torch_compile_traces_and_runs_the_graph_uncompiled_with_one_notice():
+    toolkit._say_uncompiled.cache_clear()
+    eager = Block().to(NPU)
+    model = copy.deepcopy(eager)
+    compiled = torch.compile(model, fullgraph=True)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        for batch in (2, 4):
+            x = on_npu(r(batch, 2, 3, 8))
+            outputs = compiled(x), eager(x)
+            torch.testing.assert_close(*outputs, atol=0, rtol=0)
+            sum(outputs).sum().backward()
+    assert sum("graphs run uncompiled" in str(each.message) for each in said) == 1
+    torch.testing.assert_close(model.gamma.grad, eager.gamma.grad, atol=0, rtol=0)
+
+
+@pytest.mark.smoke
+def test_the_profiler_writes_the_hosts_trace_and_says_so(tmp_path):
+    profiler = torch_npu.profiler
+    options = {
+        "activities": [profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU],
+        "schedule": profiler.schedule(wait=0, warmup=1, active=1, repeat=1),
+        "on_trace_ready": profiler.tensorboard_trace_handler(str(tmp_path), analyse_flag=True),
+        "experimental_config": profiler._ExperimentalConfig(
+            profiler_level=profiler.ProfilerLevel.Level1,
+            aic_metrics=profiler.AiCMetrics.PipeUtilization,
+        ),
+    }
+    with pytest.warns(UserWarning, match="no device profiler"), profiler.profile(**options) as run:
+        for _ in range(3):
+            torch.ones(2, device=NPU).sin()
+            run.step()
+    (trace,) = tmp_path.rglob("*trace*.json")
+    events = json.loads(trace.read_text())
+    events = events["traceEvents"] if isinstance(events, dict) else events
+    assert [event["name"] for event in events].count("aten::sin") == 1
