@@ -16,6 +16,7 @@ from typing import Any
 from npu_strategy import _env, _runtime
 from npu_strategy._backend import series
 from npu_strategy._patches import torch as torch_patches
+from npu_strategy._patches import transfer_to_npu
 from npu_strategy._patches.applier import Patch, Stock, Table, incompatible, version_of
 from npu_strategy.errors import ConfigError, UserError
 
@@ -96,7 +97,7 @@ def _start_state(stock: Stock, state: Any, /, *args: Any, **kwargs: Any) -> None
 def _makes_hccl_group(backend: str | None) -> bool:
     is_rank = int(os.environ.get("LOCAL_RANK", -1)) != -1
     has_group = sys.modules["torch"].distributed.is_initialized()
-    return is_rank and not has_group and "hccl" in (backend or "hccl")
+    return is_rank and not has_group and "hccl" in transfer_to_npu.translate(backend or "hccl")
 
 
 def _check_a_device_for_each_rank() -> None:

@@ -114,7 +114,8 @@ def report() -> list[dict[str, str]]:
     rows = []
     for table in _tables:
         for patch in table.patches:
-            problem = patch.problem()
+            # An optional library may be absent, and is not imported for a report.
+            problem = patch.problem() if table.library in sys.modules else None
             state = "applied" if patch in table.applied else problem or "applied when needed"
             rows.append({"library": table.library, "target": str(patch), "state": state})
     return rows

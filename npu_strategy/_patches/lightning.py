@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from npu_strategy import _runtime
+from npu_strategy._patches import subclasses, transfer_to_npu
 from npu_strategy._patches.applier import Patch, Stock, Table
-from npu_strategy._patches.lightning_entry import Namespace
+from npu_strategy._patches.lightning_entry import Namespace, derives_from_ours
 from npu_strategy._runtime import npu
 
 
@@ -31,6 +32,7 @@ class Integration:
         if "npu" not in self.namespace.accelerators:
             self.namespace.accelerators.register("npu", self.ours.NPUAccelerator, "Ascend NPUs")
         self._offer("npu_dp", self.ours.NPUDataParallelStrategy)
+        self._offer("npu_deepspeed", self.ours.classes.NPUDeepSpeedStrategy)
         self._offer("npu_fsdp", self.ours.NPUFSDPStrategy)
         if self.namespace.for_trainer:
             self._offer("npu_dp_forward", self.ours.NPUDataParallelForwardStrategy)
@@ -51,6 +53,7 @@ class Integration:
         stock = sys.modules[f"{self.namespace.name}.strategies"]
         replacements = {
             stock.DDPStrategy: self.ours.NPUDDPStrategy,
+            stock.DeepSpeedStrategy: self.ours.classes.NPUDeepSpeedStrategy,
             stock.FSDPStrategy: self.ours.NPUFSDPStrategy,
             stock.ModelParallelStrategy: self.ours.NPUModelParallelStrategy,
             stock.SingleDeviceStrategy: self.ours.SingleNPUStrategy,
@@ -103,6 +106,9 @@ class Integration:
         needs_npu = self.namespace.is_ours(connector._strategy_flag)
         if connector._accelerator_flag == "auto" and (needs_npu or self.namespace.auto_means_npu()):
             connector._accelerator_flag = "npu"
+        if self.namespace.gpu_means_npu(connector._accelerator_flag):
+            connector._accelerator_flag = "npu"
+            _move_off_cuda(connector)
         if needs_npu and not self._asks_for_npu(connector):
             raise ValueError(
                 f"{strategy.__name__} runs on NPUs, but `accelerator` is"
@@ -133,31 +139,25 @@ class Integration:
         chosen, arguments = self._strategy_class(flag)
         if not isinstance(chosen, type):
             return flag
-        ours = self._replacements.get(chosen)
-        if ours is not None and isinstance(flag, str):
-            is_single = ours is self.ours.SingleNPUStrategy
-            return ours(connector._parallel_devices[0]) if is_single else ours(**arguments)
-        if ours is not None:
-            flag.__class__ = ours
+        stock = sys.modules[f"{self.namespace.name}.strategies"]
+        prefix = f"{self.namespace.name}."
+        base = next((c for c in chosen.__mro__ if c.__module__.startswith(prefix)), stock.Strategy)
+        is_self_made = base in (stock.Strategy, stock.ParallelStrategy)
+        if is_self_made or derives_from_ours(chosen):
             return flag
-        if issubclass(chosen, self._stock.DeepSpeedStrategy):
-            raise ValueError(
-                "DeepSpeedStrategy does not run on NPUs: Lightning ties it to CUDA. To shard the"
-                " model and the optimizer, use `strategy='npu_fsdp'`."
-            )
-        if chosen.__module__.startswith(f"{self.namespace.name}."):
+        if (ours := self._replacements.get(base)) is None:
             names = sorted(n for n in connector._registered_strategies if n.startswith("npu_"))
             raise ValueError(
-                f"{chosen.__name__} does not run on NPUs. Use `devices=1`, or one of these as"
+                f"{base.__name__} does not run on NPUs. Use `devices=1`, or one of these as"
                 f" `strategy`: {', '.join(names)}."
             )
-        for base, ours in self._replacements.items():
-            if issubclass(chosen, base) and not issubclass(chosen, ours):
-                raise ValueError(
-                    f"{chosen.__name__} derives from {base.__name__}, which does not support NPUs."
-                    f" Derive it from {self.ours.__name__}.{ours.__name__}."
-                )
-        return flag
+        if chosen is not base:
+            ours = subclasses.combine(chosen, ours)
+        if not isinstance(flag, str):
+            flag.__class__ = ours
+            return flag
+        is_single = ours is self.ours.SingleNPUStrategy
+        return ours(connector._parallel_devices[0]) if is_single else ours(**arguments)
 
     def _choose_precision(self, stock: Stock, connector: Any) -> Any:
         if not self._asks_for_npu(connector):
@@ -175,10 +175,23 @@ class Integration:
                 "ModelParallelStrategy has no gradient scaler, so it cannot use"
                 " `precision='16-mixed'`. Use 'bf16-mixed'."
             )
-        if plugin is None and name in ("16-mixed", "bf16-mixed"):
+        casts_by_itself = isinstance(connector.strategy, self._stock.DeepSpeedStrategy)
+        if plugin is None and name in ("16-mixed", "bf16-mixed") and not casts_by_itself:
             plugin = self.ours.NPUMixedPrecision(name)
         self._stock.rank_zero_info(f"NPU available: True, used: True, {_runtime.describe()}")
         return stock(connector) if plugin is None else plugin
+
+
+def _move_off_cuda(connector: Any) -> None:
+    """Under `transfer_to_npu`, rename the devices that the user has given to a strategy."""
+
+    def renamed(device: torch.device) -> torch.device:
+        return torch.device(transfer_to_npu.translate(str(device)))
+
+    # The strategy has the same list.
+    connector._parallel_devices[:] = map(renamed, connector._parallel_devices)
+    if hasattr(strategy := connector._strategy_flag, "_root_device"):
+        strategy._root_device = renamed(strategy._root_device)
 
 
 def _check_precision(name: str, plugin: Any, stock: ModuleType) -> None:
@@ -195,7 +208,7 @@ def _check_precision(name: str, plugin: Any, stock: ModuleType) -> None:
     forward_context = getattr(type(plugin), "forward_context", None)
     if forward_context is stock.FSDPPrecision.forward_context and "mixed" in plugin.precision:
         device = "cuda"
-    if device != "npu":
+    if transfer_to_npu.translate(device) != "npu":
         raise ValueError(
             f"The precision plug-in autocasts on {device!r}, so NPUs would compute in"
             f" float32. Leave it out and pass `precision={plugin.precision!r}`."

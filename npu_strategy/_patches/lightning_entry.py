@@ -3,6 +3,8 @@
 A Trainer or a Fabric that does ask gets the patches of `lightning` before it is constructed.
 """
 
+import argparse
+import functools
 import importlib.util
 import os
 import sys
@@ -10,7 +12,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from npu_strategy._patches import transfer_to_npu
 from npu_strategy._patches.applier import Patch, Stock, Table
+from npu_strategy.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Namespace:
     def is_ours(self, flag: object) -> bool:
         """Whether an `accelerator` or a `strategy`, by name or as an instance, is one of ours."""
         if not isinstance(flag, str):
-            return _derives_from_ours(type(flag))
+            return derives_from_ours(type(flag))
         if (name := flag.lower()) != "npu" and not name.startswith("npu_"):
             return False
         # A project may have registered a class of its own under such a name.
@@ -52,10 +56,15 @@ class Namespace:
             return False
         from npu_strategy import _runtime
 
-        # Under Huawei's shim for CUDA scripts, Lightning reaches the NPUs by itself, as GPUs.
-        if "torch_npu.contrib.transfer_to_npu" in sys.modules and not _runtime.is_asked_for():
+        if not (_runtime.is_available() and self.is_ours("npu")):
             return False
-        return _runtime.is_available() and self.is_ours("npu")
+        # A script that has made its NPUs pass for GPUs works without us, and is left alone.
+        is_unaided = transfer_to_npu.is_imported() and not _runtime.is_asked_for()
+        return not (is_unaided and transfer_to_npu.passes_for_a_gpu())
+
+    def gpu_means_npu(self, accelerator: object) -> bool:
+        is_gpu = isinstance(accelerator, str) and accelerator in ("gpu", "cuda")
+        return is_gpu and transfer_to_npu.is_imported() and self.auto_means_npu()
 
 
 def table(namespace: Namespace, enable: Callable[[], None]) -> Table:
@@ -68,6 +77,7 @@ def table(namespace: Namespace, enable: Callable[[], None]) -> Table:
         flags = preset | kwargs
         accelerator = getattr(flags["strategy"], "accelerator", None) or flags["accelerator"]
         names_us = any(map(namespace.is_ours, (accelerator, flags["strategy"], *preset.values())))
+        names_us = names_us or namespace.gpu_means_npu(accelerator)
         if names_us or (accelerator in (None, "auto") and namespace.auto_means_npu()):
             enable()
         stock(*args, **kwargs)
@@ -80,8 +90,33 @@ def table(namespace: Namespace, enable: Callable[[], None]) -> Table:
         Patch(name, "Fabric.__init__", construct),
         Patch(f"{name}.accelerators.registry", "_AcceleratorRegistry.register", _give_up_name),
         Patch(f"{name}.strategies.registry", "_StrategyRegistry.register", _give_up_name),
+        Patch(f"{name}.cli", "_run.parse_args", _accept_npu),
+        Patch(f"{name}.cli", "_torchrun_launch", functools.partial(_count_ranks, namespace)),
     ]
     return Table(namespace.library, patches)
+
+
+def _accept_npu(stock: Any, *args: Any) -> Any:
+    """`fabric run` has a fixed list of accelerators."""
+    for option in stock.__self__.params:
+        if option.name == "accelerator" and hasattr(option.type, "choices"):
+            option.type.choices = tuple(dict.fromkeys((*option.type.choices, "npu")))
+    return stock(*args)
+
+
+def _count_ranks(namespace: Namespace, stock: Stock, options: Any, script_args: Any) -> None:
+    """The ranks' options are in the environment by now. These only decide how many there are."""
+    names_us = namespace.is_ours(options.accelerator) or namespace.is_ours(options.strategy)
+    if names_us or (options.accelerator in (None, "auto") and namespace.auto_means_npu()):
+        npus = namespace.accelerators["npu"]["accelerator"]
+        try:
+            # As for GPUs, `fabric run` takes "auto" to mean one.
+            count = len(npus.parse_devices("1" if options.devices == "auto" else options.devices))
+        except (ValueError, UserError) as error:
+            raise SystemExit(f"fabric run: {error}") from None
+        count = 1 if options.strategy == "npu_dp" else count
+        options = argparse.Namespace(**vars(options) | {"accelerator": "cpu", "devices": count})
+    stock(options, script_args)
 
 
 def _give_up_name(stock: Stock, registry: Any, name: Any, *args: Any, **kwargs: Any) -> Any:
@@ -92,8 +127,8 @@ def _give_up_name(stock: Stock, registry: Any, name: Any, *args: Any, **kwargs: 
 
 
 def _is_our_entry(entry: dict[str, Any]) -> bool:
-    return _derives_from_ours(entry.get("accelerator") or entry.get("strategy"))
+    return derives_from_ours(entry.get("accelerator") or entry.get("strategy"))
 
 
-def _derives_from_ours(cls: object) -> bool:
+def derives_from_ours(cls: object) -> bool:
     return any(base.__module__.startswith("npu_strategy.") for base in getattr(cls, "__mro__", ()))

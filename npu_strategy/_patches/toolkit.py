@@ -41,8 +41,17 @@ def _without_cann(stock: Stock, builder: Any) -> str:
 
 
 def _refuse_to_build(stock: Stock, builder: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    raise NotImplementedError(
-        f"DeepSpeed compiles {builder.name!r} against CANN, which the simulator does not have. "
+    raise _needs_the_compiler(builder.name)
+
+
+def _refuse_cpu_adam(stock: Stock, *args: Any, **kwargs: Any) -> NoReturn:
+    """The optimizer would hide the builder's error behind one of its own."""
+    raise _needs_the_compiler("cpu_adam")
+
+
+def _needs_the_compiler(name: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"DeepSpeed compiles {name!r} against CANN, which the simulator does not have. "
         "Leave out the offload, or offload to the CPU with an optimizer of torch.optim and "
         "`zero_force_ds_cpu_optimizer: false`."
     )
@@ -64,6 +73,7 @@ DEEPSPEED_TABLE = Table(
     [
         Patch(_BUILDERS, "NPUOpBuilder.installed_cann_path", _without_cann),
         Patch(_BUILDERS, "NPUOpBuilder.jit_load", _refuse_to_build),
+        Patch("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam.__init__", _refuse_cpu_adam),
     ],
 )
 PROFILER_TABLE = Table(

@@ -1,30 +1,150 @@
-"""The patches to torch_npu, applied on attaching."""
+"""The patches to torch_npu, applied on attaching. All are for its `NpuFused*` optimizers.
 
-from typing import Any
+At its first step such an optimizer moves the weights into one buffer and the gradients into another,
+and from then on reads only the buffers. It never notices a tensor that has left them, as every
+gradient does in `model.zero_grad()`.
+"""
 
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from npu_strategy import _runtime
 from npu_strategy._patches.applier import Patch, Stock, Table
 
+_ADVICE = "Use an optimizer of torch.optim."
 
-def _separate_gradients(stock: Stock, optimizer: Any) -> None:
-    """The fused optimizers move each gradient's whole storage, so it must hold no other.
 
-    The gradients that `npu_dp` sums in one collective are views of one buffer.
-    """
-    if not optimizer.is_params_grads_combined:
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            gradient = parameter.grad
-            if gradient is not None and gradient.untyped_storage().nbytes() > gradient.nbytes:
-                parameter.grad = gradient.clone()
+class _Place(NamedTuple):
+    """Where a parameter lies in the optimizer's buffers."""
+
+    address: int
+    gradient: Tensor
+
+
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    """Lightning's wrappers inherit the optimizer's methods, and would keep what those assign."""
+    return vars(optimizer).get("_optimizer", optimizer)
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _combine(stock: Stock, optimizer: Any) -> None:
+    """It moves each tensor's whole storage, so that must hold no other tensor."""
+    optimizer = _unwrapped(optimizer)
+    if optimizer.is_params_grads_combined:
+        return
+    trained = {p: p.grad for p in _parameters(optimizer) if p.grad is not None}
+    for parameter, gradient in trained.items():
+        is_plain = type(parameter.data) is Tensor
+        if not is_plain or (_is_in_plain_format(parameter) and not _fills_its_storage(parameter)):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} cannot hold a parameter that is a shard or a view of "
+                f"another tensor, as under FSDP and ModelParallelStrategy. {_ADVICE}"
+            )
+        # The gradients that `npu_dp` or DDP sums in one collective are views of one buffer.
+        if not _fills_its_storage(gradient):
+            parameter.grad = gradient.clone()
     stock(optimizer)
+    optimizer._npu_strategy_places = places = {
+        p: _Place(p.data_ptr(), p.grad.detach()) for p in trained if p.grad is not None
+    }
+    # The tensors do not own their new memory, and may outlive the optimizer.
+    for parameter, place in places.items():
+        vars(parameter.untyped_storage())["_buffers"] = list(optimizer.params_all_group_combined)
+        vars(place.gradient.untyped_storage())["_buffers"] = list(optimizer.get_combined_grads())
 
 
+def _is_in_plain_format(tensor: Tensor) -> bool:
+    """Ascend's private formats are padded, so their storages are larger than the tensors."""
+    return _runtime.all_in_plain_format([tensor])
+
+
+@torch.no_grad()
+def _collect_gradients(optimizer: Any) -> None:
+    """Bring each gradient back into the buffer. A missing one is zero, as after `zero_grad`."""
+    if not getattr(optimizer, "is_params_grads_combined", False):
+        return
+    # An optimizer that stepped before the process was attached has no places.
+    if (places := getattr(optimizer, "_npu_strategy_places", None)) is None:
+        return
+    name = type(_unwrapped(optimizer)).__name__
+    for parameter in _parameters(optimizer):
+        place, gradient = places.get(parameter), parameter.grad
+        if place is None and gradient is None:
+            continue
+        if place is None:
+            raise RuntimeError(
+                f"{name} trains only the parameters that had a gradient at its first step, and now "
+                "another has one. That happens when layers are unfrozen, and when DeepSpeed steps "
+                f"several groups in turn. {_ADVICE}"
+            )
+        if parameter.data_ptr() != place.address:
+            raise RuntimeError(
+                f"{name} would no longer update a parameter, whose memory has been replaced since "
+                f"the first step. Make a new optimizer after moving a model. {_ADVICE}"
+            )
+        if gradient is None:
+            parameter.grad = place.gradient.zero_().detach()
+        elif gradient.data_ptr() != place.gradient.data_ptr():
+            parameter.grad = place.gradient.copy_(gradient).detach()
+
+
+def _step(stock: Stock, optimizer: Any, closure: Any = None) -> Any:
+    """The closure makes the gradients, so it must run before they are collected or combined."""
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    _collect_gradients(optimizer)
+    # Without a gradient it would combine empty states, and keep them for good.
+    if any(parameter.grad is not None for parameter in _parameters(optimizer)):
+        stock(optimizer)
+    return loss
+
+
+def _zero_grad(stock: Stock, optimizer: Any, set_to_none: bool = False) -> None:
+    """The stock method refuses `set_to_none`, which Accelerate always passes."""
+    if set_to_none:
+        for parameter in _parameters(optimizer):
+            parameter.grad = None
+    else:
+        _collect_gradients(optimizer)
+        stock(optimizer)
+
+
+def _get_gradients(stock: Stock, optimizer: Any) -> Any:
+    _collect_gradients(optimizer)
+    return stock(optimizer)
+
+
+def _unscale(stock: Stock, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    _collect_gradients(optimizer)
+    return stock(scaler, optimizer, *args, **kwargs)
+
+
+def _load_state(stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """The loaded tensors lie outside the buffers too."""
+    stock(optimizer, *args, **kwargs)
+    _unwrapped(optimizer).is_states_combined = False
+
+
+_BASE = "torch_npu.optim.npu_fused_optim_base"
 TABLE = Table(
     "torch_npu",
     [
-        Patch(
-            "torch_npu.optim.npu_fused_optim_base",
-            "NpuFusedOptimizerBase._maybe_init_combined_params_and_grads",
-            _separate_gradients,
-        )
+        Patch(_BASE, "NpuFusedOptimizerBase._maybe_init_combined_params_and_grads", _combine),
+        Patch(_BASE, "NpuFusedOptimizerBase.step", _step),
+        Patch(_BASE, "NpuFusedOptimizerBase.zero_grad", _zero_grad),
+        Patch(_BASE, "NpuFusedOptimizerBase.get_combined_grads", _get_gradients),
+        Patch(_BASE, "NpuFusedOptimizerBase.load_state_dict", _load_state),
+        Patch("torch_npu.optim.npu_fused_adamp", "NpuFusedAdamP.step", _step),
+        Patch("torch_npu.optim.npu_fused_lamb", "NpuFusedLamb.step", _step),
+        Patch("torch_npu.npu.amp.grad_scaler", "GradScaler._unscale_grads_", _unscale),
     ],
 )

@@ -319,7 +319,6 @@ class OwnPrecision(FSDPPrecision):
     ("options", "reason"),
     [
         ({"strategy": "npu_ddp", "precision": "64-true"}, "no float64"),
-        ({"strategy": "deepspeed_stage_2"}, "DeepSpeed.*CUDA.*npu_fsdp"),
         ({"strategy": "fsdp", "plugins": FSDPPrecision("bf16-mixed")}, "autocasts on 'cuda'"),
         ({"strategy": "fsdp", "plugins": OwnPrecision("bf16-mixed")}, "autocasts on 'cuda'"),
         ({"strategy": ModelParallelStrategy(), "precision": "16-mixed"}, "no gradient scaler"),

@@ -77,7 +77,6 @@ def test_classes_pickle_by_name(pl, lf):
         ({"devices": [True]}, "does not select NPUs"),
         ({"devices": 1, "precision": "64-true"}, "no float64"),
         ({"devices": 1, "precision": "transformer-engine"}, "needs an NVIDIA GPU"),
-        ({"devices": 2, "strategy": "deepspeed"}, "DeepSpeedStrategy does not run on NPUs"),
     ],
 )
 def test_refusals(pl, lf, options, message):

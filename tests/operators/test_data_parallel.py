@@ -32,7 +32,11 @@ CASES = {
     "rms_norm": (torch_npu.npu_rms_norm, r(8, 3, 4), r(4)),
     "rms_norm of two axes": (torch_npu.npu_rms_norm, r(8, 3, 4), r(3, 4)),
     "rotary_mul": (torch_npu.npu_rotary_mul, r(8, 2, 3, 4), r(8, 1, 3, 4), r(8, 1, 3, 4, seed=1)),
-    "rotary_mul with shared tables": (torch_npu.npu_rotary_mul, r(8, 2, 3, 4), *[r(1, 1, 3, 4)] * 2),
+    "rotary_mul with shared tables": (
+        torch_npu.npu_rotary_mul,
+        r(8, 2, 3, 4),
+        *[r(1, 1, 3, 4)] * 2,
+    ),
     "swiglu": (torch_npu.npu_swiglu, r(8, 4)),
     "geglu": (torch_npu.npu_geglu, r(8, 2, 4), 1),
     "gelu": (torch_npu.npu_gelu, r(8, 4)),

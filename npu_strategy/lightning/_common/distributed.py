@@ -12,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 from npu_strategy import _runtime, lightning
+from npu_strategy._patches import transfer_to_npu
 from npu_strategy._runtime import distributed
+from npu_strategy.errors import NPUUnavailableError
 
 
 # An ABC, as Lightning's strategies are, so that a stock instance can be given our class.
@@ -45,7 +47,7 @@ class OverHccl(ABC):
         _unbind_group()
 
     def _get_process_group_backend(self) -> str:
-        backend = self._process_group_backend or "hccl"
+        backend = transfer_to_npu.translate(self._process_group_backend or "hccl")
         if "hccl" not in backend:
             raise ValueError(
                 f"`process_group_backend={backend!r}` cannot reach NPUs. Leave it out, or use"
@@ -88,3 +90,14 @@ def mesh_on_npus(arguments: dict[str, Any]) -> Iterator[None]:
     finally:
         arguments["device_mesh"] = shape
     arguments["device_mesh"] = dist.device_mesh.init_device_mesh("npu", shape)
+
+
+def require_deepspeed_on_npus() -> None:
+    """DeepSpeed picks its device when it is imported, and would move the model there."""
+    from deepspeed.accelerator import get_accelerator
+
+    if (chosen := get_accelerator().device_name()) != "npu":
+        raise NPUUnavailableError(
+            f"DeepSpeed has chosen {chosen!r} as its device. Set DS_ACCELERATOR=npu, and on the"
+            " simulator import it after `npu_strategy.configure`, or set NPU_STRATEGY_CONFIG."
+        )
