@@ -14,9 +14,10 @@ def install() -> None:
     TABLE.require()
     sharing.TABLE.require()
     if _runtime.torch_npu():
-        from npu_strategy._patches import torch_npu
+        from npu_strategy._patches import torch_npu, transfer_to_npu
 
         torch_npu.TABLE.require()
+        transfer_to_npu.install()
     else:
         from npu_strategy._patches import sim
 

@@ -43,8 +43,7 @@ def _combine(stock: Stock, optimizer: Any) -> None:
         return
     trained = {p: p.grad for p in _parameters(optimizer) if p.grad is not None}
     for parameter, gradient in trained.items():
-        is_plain = type(parameter.data) is Tensor
-        if not is_plain or (_is_in_plain_format(parameter) and not _fills_its_storage(parameter)):
+        if _is_a_part(parameter):
             raise RuntimeError(
                 f"{type(optimizer).__name__} cannot hold a parameter that is a shard or a view of "
                 f"another tensor, as under FSDP and ModelParallelStrategy. {_ADVICE}"
@@ -62,9 +61,11 @@ def _combine(stock: Stock, optimizer: Any) -> None:
         vars(place.gradient.untyped_storage())["_buffers"] = list(optimizer.get_combined_grads())
 
 
-def _is_in_plain_format(tensor: Tensor) -> bool:
-    """Ascend's private formats are padded, so their storages are larger than the tensors."""
-    return _runtime.all_in_plain_format([tensor])
+def _is_a_part(parameter: Tensor) -> bool:
+    if type(parameter.data) is not Tensor or getattr(parameter, "_fsdp_flattened", False):
+        return True
+    # Ascend's private formats are padded, so their storages are larger than the tensors.
+    return _runtime.all_in_plain_format([parameter]) and not _fills_its_storage(parameter)
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from pytorch_lightning.strategies import DeepSpeedStrategy
 from tests.distributed import test_trainer
 from tests.distributed.test_trainer import trainer_for
 from tests.support import regression
+from tests.support.lanes import needs_torch_npu
 from tests.support.ranks import launch
 
 deepspeed = pytest.importorskip("deepspeed")
@@ -162,6 +163,7 @@ def offload():
     regression.assert_matches_one_cpu(fit(strategy, 2).weights)
 
 
+@needs_torch_npu
 def test_offload_is_refused_only_where_it_needs_the_compiler():
     launch(offload)
 

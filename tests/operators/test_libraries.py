@@ -11,6 +11,7 @@ from torch import nn
 
 from npu_strategy._patches import toolkit
 from tests.operators.support import NPU, on_npu, r
+from tests.support.lanes import needs_torch_npu
 
 
 @pytest.mark.parametrize("padded", [False, True])
@@ -32,6 +33,7 @@ def test_transformers_flash_attention_equals_eager_attention(padded):
     torch.testing.assert_close(*found.values(), atol=2e-3, rtol=2e-2)
 
 
+@needs_torch_npu
 def test_diffusers_layers_that_take_the_operators_by_themselves():
     from diffusers.models.activations import GEGLU
     from diffusers.models.normalization import RMSNorm

@@ -86,8 +86,9 @@ def _define(
     namespace: str, signatures: list[str], kernels: dict[str, Callable[..., Any]]
 ) -> torch.library.Library:
     library = _library(namespace, "FRAGMENT")
-    names = [library.define(signature) for signature in signatures]
-    for name in names:
+    for signature in signatures:
+        library.define(signature)
+    for name in (signature.partition("(")[0] for signature in signatures):
         if name in kernels:
             kernel = kernel_of(kernels[name], _find(namespace, name)._schema)
             library.impl(name, kernel, "PrivateUse1")
