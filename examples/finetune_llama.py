@@ -3,9 +3,9 @@
     python examples/finetune_llama.py --strategy npu_dp     # or npu_ddp, npu_fsdp, npu_deepspeed
     NPU_STRATEGY_CONFIG=sim python examples/finetune_llama.py --tiny
 
-It teaches HuggingFaceTB/SmolLM2-135M-Instruct to add. `--tiny` downloads nothing, and trains a small
-random model instead. On NPUs, transformers runs `flash_attention_2` as `npu_fusion_attention`.
-It needs transformers and peft, and deepspeed for `npu_deepspeed`.
+It teaches HuggingFaceTB/SmolLM2-135M-Instruct to add. `--tiny` downloads nothing, and trains a
+small random model instead. On NPUs, transformers runs `flash_attention_2` as
+`npu_fusion_attention`. It needs transformers and peft, and deepspeed for `npu_deepspeed`.
 """
 
 import argparse

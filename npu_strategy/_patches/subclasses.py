@@ -14,7 +14,7 @@ def combine(own: type, ours: type) -> type:
         return _blank, (own, ours), *state
 
     members = {"__module__": own.__module__, "__doc__": own.__doc__, "__reduce_ex__": reduce}
-    combined: Any = type(own)(own.__name__, (own, ours), members)  # type: ignore[misc]
+    combined: Any = type(own)(own.__name__, (own, ours), members)
     return combined  # type: ignore[no-any-return]
 
 

@@ -1,8 +1,8 @@
 """The patches to torch_npu, applied on attaching. All are for its `NpuFused*` optimizers.
 
-At its first step such an optimizer moves the weights into one buffer and the gradients into another,
-and from then on reads only the buffers. It never notices a tensor that has left them, as every
-gradient does in `model.zero_grad()`.
+At its first step such an optimizer moves the weights into one buffer and the gradients into
+another, and from then on reads only the buffers. It never notices a tensor that has left them, as
+every gradient does in `model.zero_grad()`.
 """
 
 from typing import Any, NamedTuple

@@ -98,7 +98,7 @@ def fit_under_each_strategy():
     trainer_for("npu_ddp", precision="16-mixed").fit(model := Unsharded())
     regression.assert_matches_one_cpu(model.weights, 2e-3)
     for strategy in ("npu_fsdp", "fsdp2"):
-        with pytest.raises(RuntimeError, match="NpuFusedSGD cannot hold .* FSDP"):
+        with pytest.raises(RuntimeError, match=r"NpuFusedSGD cannot hold .* FSDP"):
             trainer_for(strategy).fit(Fused())
 
 

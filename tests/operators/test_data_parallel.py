@@ -1,4 +1,4 @@
-"""`npu_dp`'s rules for the operators, against one device and in every way that inputs can be cut."""
+"""`npu_dp`'s rules for the operators, against one device, with inputs cut in many ways."""
 
 import pytest
 import torch

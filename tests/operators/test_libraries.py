@@ -85,7 +85,9 @@ def test_the_profiler_writes_the_hosts_trace_and_says_so(tmp_path):
             aic_metrics=profiler.AiCMetrics.PipeUtilization,
         ),
     }
-    with pytest.warns(UserWarning, match="no device profiler"), profiler.profile(**options) as run:
+    with pytest.warns(UserWarning, match="no device profiler"):
+        run = profiler.profile(**options)
+    with run:
         for _ in range(3):
             torch.ones(2, device=NPU).sin()
             run.step()

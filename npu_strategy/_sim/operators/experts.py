@@ -33,8 +33,12 @@ def permute_grad_v2(
     tokens_dtype: torch.dtype,
     num_topK: int,
 ) -> Tensor:
-    rows = _rows(grad_permuted_tokens, sorted_indices).unflatten(0, (tokens_size_0, num_topK))
-    return rows.sum(1, dtype=torch.float32).to(tokens_dtype)
+    rows = _rows(grad_permuted_tokens, sorted_indices)
+    return (
+        torch.unflatten(rows, 0, (tokens_size_0, num_topK))
+        .sum(1, dtype=torch.float32)
+        .to(tokens_dtype)
+    )
 
 
 def permute_grad(
@@ -53,7 +57,7 @@ def unpermute(permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | N
         return rows
     fits = probs.ndim == 2 and probs.numel() == len(rows) and probs.shape[1] <= 512
     require(fits, "probs are [T, K], one for each index, with K at most 512")
-    return (rows.unflatten(0, probs.shape) * probs.float()[..., None]).sum(1).to(rows.dtype)
+    return (torch.unflatten(rows, 0, probs.shape) * probs.float()[..., None]).sum(1).to(rows.dtype)
 
 
 def unpermute_and_keep(

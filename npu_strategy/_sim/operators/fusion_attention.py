@@ -95,10 +95,10 @@ class _Problem:
         self._check_mask_and_bias(sequences)
         found = []
         for number, (queries, keys) in enumerate(sequences):
-            tensors = self.q[:, :, queries], self.k[:, :, keys], self.v[:, :, keys]
+            q, k, v = self.q[:, :, queries], self.k[:, :, keys], self.v[:, :, keys]
             hidden = self._hidden(queries.stop - queries.start, keys.stop - keys.start)
             options = scale, self.keep_prob, (seed, offset, number), hidden, self.pse
-            found.append((queries, keys, Attention(*tensors, *options)))
+            found.append((queries, keys, Attention(q, k, v, *options)))
         return found
 
     def _check_mask_and_bias(self, sequences: list[tuple[slice, slice]]) -> None:
@@ -145,7 +145,7 @@ class _Problem:
         return self.q.new_zeros(*shape, LANES, dtype=torch.float32)
 
     def statistic(self, whole: Tensor, queries: slice) -> Tensor:
-        """One sequence's part, as a view. By default TND orders it head first, despite its shape."""
+        """A view of one sequence's part. By default TND has it head first, despite its shape."""
         if self.input_layout != "TND":
             return whole
         if self.softmax_layout:

@@ -49,11 +49,11 @@ def kernel_of(function: Callable[..., Any], schema: torch.FunctionSchema) -> Cal
 
 
 @functools.cache
-def _annotations(function: Callable[..., Any]) -> dict[str, Any]:
+def _annotations(function: Any) -> dict[str, Any]:
     return {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
 
 
-def _parameters(function: Callable[..., Any]) -> set[str]:
+def _parameters(function: Any) -> set[str]:
     """A parameter whose type is a dataclass stands for its fields."""
     kinds = _annotations(function).items()
     return {
@@ -61,7 +61,7 @@ def _parameters(function: Callable[..., Any]) -> set[str]:
     }
 
 
-def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+def _call(function: Any, arguments: dict[str, Any]) -> Any:
     return function(
         **{
             name: _call(kind, arguments) if is_dataclass(kind) else arguments[name]
@@ -106,7 +106,7 @@ def _on_host(tensor: Tensor) -> Tensor:
         return alias.view(tensor.shape)
     (address,) = torch.ops.npu_strategy.host_addresses([tensor])
     size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
-    storage = torch._C._construct_storage_from_data_pointer(address, alias.device, size)
+    storage = torch._C._construct_storage_from_data_pointer(address, alias.device, int(size))
     alias.set_(storage, 0, tensor.shape, tensor.stride())
     return alias.requires_grad_(tensor.requires_grad)
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from npu_strategy._sim.operators.limits import require, require_floats
 
 # By rank, the axes of the batch, the heads and the sequence: BNSD, BSND and SBND, or TND.
-_ROTARY_LAYOUTS = {4: [(0, 1, 2), (0, 2, 1), (1, 2, 0)], 3: [(None, 1, 0)]}
+_ROTARY_LAYOUTS: dict[int, list[Any]] = {4: [(0, 1, 2), (0, 2, 1), (1, 2, 0)], 3: [(None, 1, 0)]}
 
 
 def rms_norm(input: Tensor, gamma: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:

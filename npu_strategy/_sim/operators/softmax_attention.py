@@ -91,4 +91,4 @@ class Attention:
         return shared.float().repeat_interleave(self.query.shape[1] // shared.shape[1], 1)
 
     def _summed_over_groups(self, gradient: Tensor) -> Tensor:
-        return gradient.unflatten(1, (self.key.shape[1], -1)).sum(2)
+        return torch.unflatten(gradient, 1, (self.key.shape[1], -1)).sum(2)

@@ -32,19 +32,21 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Any:
     with torch._C.DisableTorchFunction():
-        is_plain = attn_mask is None and not dropout_p and query.shape[-1:] == value.shape[-1:]
+        is_plain = attn_mask is None and not dropout_p and _cpu_fuses(query, key, value)
         is_valid = 0 <= dropout_p < 1 and not (is_causal and attn_mask is not None)
         if is_plain or not (is_valid and _is_fused(query, key, value, attn_mask, enable_gqa)):
-            return torch.ops.aten.scaled_dot_product_attention.default.decompose(
-                query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-            )  # fmt: skip
+            stock = torch.ops.aten.scaled_dot_product_attention.default.decompose
+            arguments = query, key, value, attn_mask, dropout_p, is_causal
+            return stock(*arguments, scale=scale, enable_gqa=enable_gqa)
         # torch_npu inverts the mask too, so each call keeps a copy.
-        hidden = (
-            None if attn_mask is None else _as_ascend_takes(attn_mask, query, key).logical_not()
-        )
+        hidden = None if attn_mask is None else ~_as_ascend_takes(attn_mask, query, key)
         scale = query.shape[-1] ** -0.5 if scale is None else scale
         fused = torch.ops.npu_strategy.attention
         return fused(query, key, value, hidden, scale, 1 - dropout_p, is_causal)[0]
+
+
+def _cpu_fuses(*tensors: Tensor) -> bool:
+    return all(t.stride()[-1:] == (1,) and t.shape[-1] == tensors[0].shape[-1] for t in tensors)
 
 
 def _is_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, gqa: bool) -> bool:
