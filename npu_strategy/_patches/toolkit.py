@@ -9,13 +9,16 @@ from typing import Any, NoReturn
 from npu_strategy import _runtime, _tree
 from npu_strategy._patches.applier import Patch, Stock, Table
 
+# Undefined, NCHW, NHWC, ND and NCDHW.
+_PLAIN_FORMATS = (-1, 0, 1, 2, 30)
+
 
 def install() -> None:
     # Checking these would import Inductor and DeepSpeed. Without its patch, each fails loudly.
     COMPILER_TABLE.apply()
     DEEPSPEED_TABLE.apply()
     if _runtime.torch_npu():
-        PROFILER_TABLE.require()
+        TORCH_NPU_TABLE.require()
 
 
 def _run_uncompiled(stock: Stock, graph: Any, inputs: Sequence[Any], *args: Any, **kw: Any) -> Any:
@@ -64,6 +67,17 @@ def _trace_the_host(stock: Stock, interface: Any, *args: Any, **kwargs: Any) -> 
         interface.activities = set(_runtime.prepare().profiler_activities(kinds, host=True))
 
 
+def _refuse_private_format(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """The conversion is compiled, and would fail later, in torch_npu's task queue."""
+    wanted = args[1] if len(args) > 1 else kwargs.get("acl_format")
+    if isinstance(wanted, int) and wanted not in _PLAIN_FORMATS:
+        raise NotImplementedError(
+            f"The simulator does not have npu_format_cast to format {int(wanted)}. It has only "
+            "the plain formats, such as 2 (ND)."
+        )
+    return stock(*args, **kwargs)
+
+
 COMPILER_TABLE = Table(
     "torch", [Patch("torch._inductor.compile_fx", "compile_fx", _run_uncompiled)]
 )
@@ -76,7 +90,11 @@ DEEPSPEED_TABLE = Table(
         Patch("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam.__init__", _refuse_cpu_adam),
     ],
 )
-PROFILER_TABLE = Table(
+TORCH_NPU_TABLE = Table(
     "torch_npu",
-    [Patch("torch_npu.profiler.profiler_interface", "_ProfInterface.__init__", _trace_the_host)],
+    [
+        Patch("torch_npu", "npu_format_cast", _refuse_private_format),
+        Patch("torch_npu", "npu_format_cast_", _refuse_private_format),
+        Patch("torch_npu.profiler.profiler_interface", "_ProfInterface.__init__", _trace_the_host),
+    ],
 )

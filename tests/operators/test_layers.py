@@ -224,11 +224,12 @@ LIMITS = {
     "float16, bfloat16 or float32": lambda: torch_npu.npu_gelu(z(2, dtype=torch.int32)),
     "no `label_smoothing`": lambda: loss(label_smoothing=0.1),
     "neither `weight` nor `ignore_index`": lambda: loss(ignore_index=1),
-    "`group_type` must be given": lambda: grouped([2, 4], split_item=2),
+    "passing group_type": lambda: grouped([2, 4], split_item=2),
     "add up to": lambda: grouped([2, 3], split_item=2, group_type=0),
     "negative size": lambda: grouped([5, 4], split_item=2, group_type=0),
 }
 MODES = {
+    "npu_format_cast to format 29": lambda: torch_npu.npu_format_cast(z(2, 2), 29),
     "npu_cross_entropy_loss with `return_zloss`": lambda: loss(return_zloss=True),
     "npu_grouped_matmul with `act_type`": lambda: grouped([2, 4], group_type=0, act_type=1),
     "npu_moe_token_permute with `padded_mode`": lambda: torch_npu.npu_moe_token_permute(

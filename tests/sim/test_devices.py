@@ -96,3 +96,10 @@ def test_every_call_fails_in_a_forked_child(acl):
 def test_an_unimplemented_function_fails_by_name(acl):
     assert acl.aclmdlInitDump() == 207000
     assert "aclmdlInitDump" in acl.error()
+
+
+def test_a_device_has_a_primary_context_once_it_is_set(acl):
+    def is_active(device):
+        return acl.get("aclrtGetPrimaryCtxState", device, None, kind=ctypes.c_int32, at=2)
+
+    assert (is_active(0), is_active(1)) == (1, 0)

@@ -128,8 +128,9 @@ def grouped_matmul(
     inner = [t.shape[-1 if t.stride(-1) == 1 else -2] for t in (*x, *weight)]
     require(max(inner) < 65536, "the axis that is last in memory is under 65,536")
     require(split_item in (None, 0, 1, 2, 3), "`split_item` is 0 to 3")
-    needs_type = isinstance(group_list, Tensor)
-    require(group_type in (-1, 0, 2) or not needs_type, "`group_type` must be given: -1, 0 or 2")
+    has_type = group_type is not None or isinstance(group_list, list)
+    require(has_type, "Requires manual passing group_type, unless `group_list` is a list")
+    require(group_type in (None, -1, 0, 2), "The group type must be -1, 0 or 2")
     if len(weight) == 1 and weight[0].ndim == 3:
         weight, bias = list(weight[0]), list(bias[0]) if bias else None
     if group_list is not None and len(x) == 1:

@@ -61,6 +61,14 @@ NPU_SIM_EXPORT AclStatus aclrtResetDevice(int32_t index) {
                    [&](Runtime& runtime) { runtime.drop_reference(runtime.device(index)); });
 }
 
+NPU_SIM_EXPORT AclStatus aclrtGetPrimaryCtxState(int32_t index, uint32_t* /*flags*/,
+                                                 int32_t* active) {
+  return acl_entry(__func__, [&](Runtime& runtime) {
+    require_pointer(active, "active");
+    *active = runtime.device(index).references > 0 ? 1 : 0;
+  });
+}
+
 NPU_SIM_EXPORT AclStatus aclrtGetLogicDevIdByUserDevId(int32_t index, int32_t* physical_id) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(physical_id, "logicDevId");
