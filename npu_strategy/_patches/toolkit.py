@@ -18,7 +18,7 @@ def install() -> None:
     COMPILER_TABLE.apply()
     DEEPSPEED_TABLE.apply()
     if _runtime.torch_npu():
-        TORCH_NPU_TABLE.require()
+        _torch_npu_table().require()
 
 
 def _run_uncompiled(stock: Stock, graph: Any, inputs: Sequence[Any], *args: Any, **kw: Any) -> Any:
@@ -90,11 +90,15 @@ DEEPSPEED_TABLE = Table(
         Patch("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam.__init__", _refuse_cpu_adam),
     ],
 )
-TORCH_NPU_TABLE = Table(
-    "torch_npu",
-    [
+
+
+@functools.cache
+def _torch_npu_table() -> Table:
+    """Made only under torch_npu, so that `doctor` does not look for these in the stand-in."""
+    profiler = "torch_npu.profiler.profiler_interface"
+    patches = [
         Patch("torch_npu", "npu_format_cast", _refuse_private_format),
         Patch("torch_npu", "npu_format_cast_", _refuse_private_format),
-        Patch("torch_npu.profiler.profiler_interface", "_ProfInterface.__init__", _trace_the_host),
-    ],
-)
+        Patch(profiler, "_ProfInterface.__init__", _trace_the_host),
+    ]
+    return Table("torch_npu", patches)
