@@ -14,15 +14,20 @@ def install() -> None:
     TABLE.require()
     sharing.TABLE.require()
     if _runtime.torch_npu():
-        from npu_strategy._patches import limit, scaler, torch_npu
+        from npu_strategy._patches import limit, scaler, torch_npu, transfer_to_npu
 
         torch_npu.TABLE.require()
         limit.TABLE.require()
         scaler.TABLE.require()
+        transfer_to_npu.install()
     else:
         from npu_strategy._patches import sim
 
         sim.install()
+    if not _runtime.prepare().has_toolkit:
+        from npu_strategy._patches import toolkit
+
+        toolkit.install()
 
 
 def _hide_earlier_attempts(stock: Stock, *args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -238,6 +238,8 @@ def test_every_rule_is_swept():
     # Python turns most operators into named methods, and test_autograd.py has autograd's functions.
     computing = [f for f, rule in RULES.items() if rule.kind is not Kind.WRAPPER]
     names = {func.__name__ for func in computing if not func.__name__.startswith("__")}
+    # The CPU lacks Ascend's own operators, so tests/operators sweeps those.
+    names = {name for name in names if not name.startswith("npu_")}
     unswept = names - {func.__name__ for func in sweep.Witness.seen}
     assert unswept == {"backward", "grad", "double", "npu"}
 

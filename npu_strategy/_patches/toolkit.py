@@ -1,0 +1,104 @@
+"""The patches for a backend that has neither CANN's compiler nor its profiler: the simulator."""
+
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from npu_strategy import _runtime, _tree
+from npu_strategy._patches.applier import Patch, Stock, Table
+
+# Undefined, NCHW, NHWC, ND and NCDHW.
+_PLAIN_FORMATS = (-1, 0, 1, 2, 30)
+
+
+def install() -> None:
+    # Checking these would import Inductor and DeepSpeed. Without its patch, each fails loudly.
+    COMPILER_TABLE.apply()
+    DEEPSPEED_TABLE.apply()
+    if _runtime.torch_npu():
+        _torch_npu_table().require()
+
+
+def _run_uncompiled(stock: Stock, graph: Any, inputs: Sequence[Any], *args: Any, **kw: Any) -> Any:
+    traced = [node.meta.get("example_value") for node in graph.graph.nodes]
+    if not any(tensor.device.type == "npu" for tensor in _tree.tensors_in((inputs, traced))):
+        return stock(graph, inputs, *args, **kw)
+    _say_uncompiled()
+    return graph.forward
+
+
+@functools.cache
+def _say_uncompiled() -> None:
+    warnings.warn(
+        "The simulator has no compiler for NPUs: torch.compile traces as usual, and the graphs run "
+        "uncompiled. That does not show whether Ascend's compiler accepts them.",
+        stacklevel=1,
+    )
+
+
+def _without_cann(stock: Stock, builder: Any) -> str:
+    """DeepSpeed reads ASCEND_HOME_PATH for every operator, even those that it never builds."""
+    return os.devnull
+
+
+def _refuse_to_build(stock: Stock, builder: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise _needs_the_compiler(builder.name)
+
+
+def _refuse_cpu_adam(stock: Stock, *args: Any, **kwargs: Any) -> NoReturn:
+    """The optimizer would hide the builder's error behind one of its own."""
+    raise _needs_the_compiler("cpu_adam")
+
+
+def _needs_the_compiler(name: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"DeepSpeed compiles {name!r} against CANN, which the simulator does not have. "
+        "Leave out the offload, or offload to the CPU with an optimizer of torch.optim and "
+        "`zero_force_ds_cpu_optimizer: false`."
+    )
+
+
+def _trace_the_host(stock: Stock, interface: Any, *args: Any, **kwargs: Any) -> None:
+    stock(interface, *args, **kwargs)
+    kinds = _runtime.profiler().ProfilerActivity
+    if kinds.NPU in interface.activities:
+        interface.activities = set(_runtime.prepare().profiler_activities(kinds, host=True))
+
+
+def _refuse_private_format(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """The conversion is compiled, and would fail later, in torch_npu's task queue."""
+    wanted = args[1] if len(args) > 1 else kwargs.get("acl_format")
+    if isinstance(wanted, int) and wanted not in _PLAIN_FORMATS:
+        raise NotImplementedError(
+            f"The simulator does not have npu_format_cast to format {int(wanted)}. It has only "
+            "the plain formats, such as 2 (ND)."
+        )
+    return stock(*args, **kwargs)
+
+
+COMPILER_TABLE = Table(
+    "torch", [Patch("torch._inductor.compile_fx", "compile_fx", _run_uncompiled)]
+)
+_BUILDERS = "deepspeed.ops.op_builder.npu.builder"
+DEEPSPEED_TABLE = Table(
+    "deepspeed",
+    [
+        Patch(_BUILDERS, "NPUOpBuilder.installed_cann_path", _without_cann),
+        Patch(_BUILDERS, "NPUOpBuilder.jit_load", _refuse_to_build),
+        Patch("deepspeed.ops.adam.cpu_adam", "DeepSpeedCPUAdam.__init__", _refuse_cpu_adam),
+    ],
+)
+
+
+@functools.cache
+def _torch_npu_table() -> Table:
+    """Made only under torch_npu, so that `doctor` does not look for these in the stand-in."""
+    profiler = "torch_npu.profiler.profiler_interface"
+    patches = [
+        Patch("torch_npu", "npu_format_cast", _refuse_private_format),
+        Patch("torch_npu", "npu_format_cast_", _refuse_private_format),
+        Patch(profiler, "_ProfInterface.__init__", _trace_the_host),
+    ]
+    return Table("torch_npu", patches)
