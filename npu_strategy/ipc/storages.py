@@ -36,9 +36,11 @@ class UnmovableError(RuntimeError):
         self.expandable = expandable
 
     def __str__(self) -> str:
+        otherwise = "turn `expandable_segments` off" if self.expandable else "use kind 'caching'"
         return (
             "CANN cannot export this tensor's memory, and this version of torch cannot move a "
-            "storage. Allocate the tensor with npu_strategy.ipc.empty()."
+            "storage. Allocate the tensor with npu_strategy.ipc.empty(), or in the allocator's "
+            f"settings {otherwise}."
         )
 
 

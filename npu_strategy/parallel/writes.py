@@ -14,7 +14,7 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 # These write to other arguments than the first, or hand out memory that anyone may write to.
 _ANYWHERE = """set_ batch_norm native_batch_norm instance_norm batch_norm_update_stats
     fused_moving_avg_obs_fake_quant rrelu_with_noise data_ptr const_data_ptr storage untyped_storage
-    _typed_storage __dlpack__ record_stream is_set_to"""
+    __dlpack__ record_stream is_set_to"""
 _FLAGS = ("grad", "requires_grad")
 
 
@@ -25,14 +25,14 @@ def is_in_place(name: str) -> bool:
 
 @functools.lru_cache(4096)
 def _writes_to(func: Any) -> Literal["any", "first", "out"]:
-    """Only torch's own functions follow the convention that their names say what they write to."""
+    """Only torch's public functions keep to the convention that a name says what is written to."""
     name = func.__name__
     if name in ("__get__", "__set__", "__delete__"):
         return "any" if name == "__set__" and func.__self__.__name__ not in _FLAGS else "out"
     module = f"{getattr(getattr(func, '__objclass__', func), '__module__', None)}."
     if not module.startswith("torch.") or module.startswith(("torch._ops", "torch.distributed")):
         return "any"
-    if name in _ANYWHERE.split() or name.startswith(("_fused", "_amp")):
+    if name in _ANYWHERE.split() or (name.startswith("_") and not name.endswith("__")):
         return "any"
     return "first" if is_in_place(name) else "out"
 

@@ -74,6 +74,10 @@ def test_it_refuses_other_blocks_except_as_a_workers_batches():
         assert old(load_with_old_workers) == [0, 1, 2, 3]
 
 
+def share_a_new_tensor():
+    return ipc.share(torch.ones(4, device="npu:0"))
+
+
 @needs_torch_npu
 @pytest.mark.parametrize("can_move", [True, False])
 def test_an_expandable_segment_is_moved_or_else_left_to_torch_npu(can_move):
@@ -85,6 +89,9 @@ def test_an_expandable_segment_is_moved_or_else_left_to_torch_npu(can_move):
         torch.npu.synchronize()
         assert producer(values, "t") == [1, 2, 3, 4]
         del received
+        if not can_move:
+            with pytest.raises(RuntimeError, match="turn `expandable_segments` off"):
+                producer(share_a_new_tensor)
 
 
 @needs_built_in_device

@@ -73,7 +73,7 @@ def run(function, arguments, device, layout=None):
     return values, aliases, [t.requires_grad for t in outputs]
 
 
-def check(function, args, kwargs, *, every=1, is_random=False, tolerance=1e-4):
+def check(function, args, kwargs, *, start=0, every=1, is_random=False, tolerance=1e-4):
     """Raises unless each `every`-th layout gives what the CPU gives."""
     arguments = (tuple(args), dict(kwargs))
     if any(tensor.layout is not torch.strided for tensor in tensors(arguments)):
@@ -81,7 +81,7 @@ def check(function, args, kwargs, *, every=1, is_random=False, tolerance=1e-4):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected = run(function, arguments, "cpu")
-        for layout in itertools.islice(layouts(arguments), 0, None, every):
+        for layout in itertools.islice(layouts(arguments), start, None, every):
             try:
                 found = run(function, arguments, FIRST, layout)
                 sides = [found, expected]

@@ -101,6 +101,10 @@ OURS = [
     (lambda x, y: F.cross_entropy(x, y * 0, ignore_index=0), r(6, 3), ints(6)),
     (lambda x, y: F.kl_div(x, y.softmax(1), reduction="batchmean"), r(6, 3), r(6, 3)),
     (lambda x, y: F.ctc_loss(x, y, [5] * 4, [2, 1, 2, 1]), r(5, 4, 4), ints(6) + 1),
+    *(
+        (f, r(5, 4, 3), r(1, 4, 2), [r(2, 3), r(2, 2)], False, 1, 0.0, True, False, False)
+        for f in (torch.rnn_tanh, torch.rnn_relu)
+    ),
     (partial(torch.einsum, "...ij,...jk"), r(4, 2, 3), r(4, 3, 5)),
     (partial(torch.einsum, "bhd,bd,h->hb"), r(6, 2, 3), r(1, 3), r(2)),
 ]
@@ -156,7 +160,7 @@ def check_operator(op, samples, every):
         check(op, every=every)
         for variant in (op.method_variant, *aliases, *in_place):
             if runs_on_the_cpu(variant, args, sample.kwargs):
-                check(variant, every=3 * every + 1)
+                check(variant, start=1, every=3 * every + 1)
 
 
 def check_module(info, samples, every):
