@@ -11,6 +11,7 @@ from npu_strategy._patches.applier import Patch, Stock, Table
 
 # Undefined, NCHW, NHWC, ND and NCDHW.
 _PLAIN_FORMATS = (-1, 0, 1, 2, 30)
+_TRACED_CHECKPOINTS = ("tag_activation_checkpoint", "wrap_activation_checkpoint")
 
 
 def install() -> None:
@@ -26,7 +27,19 @@ def _run_uncompiled(stock: Stock, graph: Any, inputs: Sequence[Any], *args: Any,
     if not any(tensor.device.type == "npu" for tensor in _tree.tensors_in((inputs, traced))):
         return stock(graph, inputs, *args, **kw)
     _say_uncompiled()
+    for module in graph.modules():
+        for node in module.graph.nodes if hasattr(module, "graph") else ():
+            if getattr(node.target, "__name__", None) in _TRACED_CHECKPOINTS:
+                node.target, node.kwargs = _checkpoint, {}
+                module.recompile()
     return graph.forward
+
+
+def _checkpoint(region: Any, *args: Any) -> Any:
+    """The traced kind leaves it to the compiler to repeat the region's random draws."""
+    from torch.utils.checkpoint import checkpoint
+
+    return checkpoint(region, *args, use_reentrant=False)
 
 
 @functools.cache

@@ -5,12 +5,14 @@ another, and from then on reads only the buffers. It never notices a tensor that
 every gradient does in `model.zero_grad()`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from npu_strategy import _runtime
+from npu_strategy import _runtime, _tree
 from npu_strategy._patches.applier import Patch, Stock, Table
 
 _ADVICE = "Use an optimizer of torch.optim."
@@ -103,10 +105,34 @@ def _step(stock: Stock, optimizer: Any, closure: Any = None) -> Any:
     with torch.enable_grad():
         loss = None if closure is None else closure()
     _collect_gradients(optimizer)
+    if not all(p.requires_grad for p in getattr(optimizer, "_npu_strategy_places", ())):
+        raise RuntimeError(
+            f"{type(_unwrapped(optimizer)).__name__} would go on moving a parameter that has been "
+            f"frozen since its first step. Make a new optimizer after freezing layers. {_ADVICE}"
+        )
     # Without a gradient it would combine empty states, and keep them for good.
     if any(parameter.grad is not None for parameter in _parameters(optimizer)):
-        stock(optimizer)
+        with _states_in_buffers(_unwrapped(optimizer)):
+            stock(optimizer)
     return loss
+
+
+@contextmanager
+def _states_in_buffers(optimizer: Any) -> Iterator[None]:
+    """States leave their buffers too, when they are loaded or moved, and may outlive them."""
+
+    def addresses() -> list[int]:
+        return [state.data_ptr() for state in _tree.tensors_in(optimizer.state)]
+
+    if addresses() == vars(optimizer).get("_npu_strategy_states"):
+        yield
+        return
+    optimizer.is_states_combined = False
+    yield
+    optimizer._npu_strategy_states = addresses()
+    buffers = _tree.tensors_in(optimizer.combined_param_states_indexed_by_group)
+    for state in _tree.tensors_in(optimizer.state):
+        vars(state.untyped_storage())["_buffers"] = buffers
 
 
 def _zero_grad(stock: Stock, optimizer: Any, set_to_none: bool = False) -> None:
@@ -129,12 +155,6 @@ def _unscale(stock: Stock, scaler: Any, optimizer: Any, *args: Any, **kwargs: An
     return stock(scaler, optimizer, *args, **kwargs)
 
 
-def _load_state(stock: Stock, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    """The loaded tensors lie outside the buffers too."""
-    stock(optimizer, *args, **kwargs)
-    _unwrapped(optimizer).is_states_combined = False
-
-
 _BASE = "torch_npu.optim.npu_fused_optim_base"
 TABLE = Table(
     "torch_npu",
@@ -143,7 +163,6 @@ TABLE = Table(
         Patch(_BASE, "NpuFusedOptimizerBase.step", _step),
         Patch(_BASE, "NpuFusedOptimizerBase.zero_grad", _zero_grad),
         Patch(_BASE, "NpuFusedOptimizerBase.get_combined_grads", _get_gradients),
-        Patch(_BASE, "NpuFusedOptimizerBase.load_state_dict", _load_state),
         Patch("torch_npu.optim.npu_fused_adamp", "NpuFusedAdamP.step", _step),
         Patch("torch_npu.optim.npu_fused_lamb", "NpuFusedLamb.step", _step),
         Patch("torch_npu.npu.amp.grad_scaler", "GradScaler._unscale_grads_", _unscale),

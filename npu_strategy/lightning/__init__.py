@@ -63,6 +63,7 @@ def load(public_module: str) -> None:
     except (AttributeError, ImportError, TypeError) as error:
         raise incompatible(namespace.library, f"our classes do not load: {error}") from error
     moves = dict.fromkeys(("accelerator", "ddp", "precision", "sharded"), "classes")
+    moves["data_parallel_forward"] = "classes"
     _moved.keep_names(public_module, **moves)
 
 

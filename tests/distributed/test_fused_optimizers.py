@@ -1,6 +1,7 @@
 """torch_npu's `NpuFused*` optimizers, under each strategy and each way to clear gradients."""
 
 import copy
+import gc
 
 import pytest
 import pytorch_lightning as pl
@@ -58,10 +59,33 @@ def test_state_that_is_loaded_after_a_step_is_used():
     torch.testing.assert_close(*found, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("change", ["reloaded", "handed over", "moved"])
+def test_state_may_leave_its_buffer(change):
+    def train(change):
+        model = regression.network().npu()
+        optimizer = torch_npu.optim.NpuFusedAdamW(model.parameters(), lr=0.05)
+        for batch in regression.loader():
+            model.zero_grad()
+            step(model, optimizer, batch)
+            saved = optimizer.state_dict()
+            if change == "handed over":
+                optimizer = torch_npu.optim.NpuFusedAdamW(model.parameters(), lr=0.05)
+                gc.collect()
+            if change == "moved":
+                for state in optimizer.state.values():
+                    state["exp_avg"] = state["exp_avg"].cpu().npu()
+            elif change:
+                optimizer.load_state_dict(saved)
+        return model.state_dict(), [state["exp_avg"] for state in optimizer.state.values()]
+
+    torch.testing.assert_close(train(change), train(None))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda model: model.requires_grad_(), "layers are unfrozen"),
+        (lambda model: model[-1].bias.requires_grad_(False), "has been frozen"),
         (lambda model: model.cpu().npu(), "memory has been replaced"),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch_npu
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from npu_strategy._patches import toolkit
 from tests.operators.support import NPU, on_npu, r
@@ -71,6 +72,30 @@ def test_torch_compile_traces_and_runs_the_graph_uncompiled_with_one_notice():
             sum(outputs).sum().backward()
     assert sum("graphs run uncompiled" in str(each.message) for each in said) == 1
     torch.testing.assert_close(model.gamma.grad, eager.gamma.grad, atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore:The simulator has no compiler")
+def test_a_compiled_checkpoint_repeats_its_dropout():
+    def forward(x):
+        return checkpoint(lambda t: nn.functional.dropout(t * t), x, use_reentrant=False)
+
+    x = torch.ones(1000, device=NPU, requires_grad=True)
+    y = torch.compile(forward, fullgraph=True)(x)
+    y.sum().backward()
+    assert 0 < y.count_nonzero() < 1000
+    torch.testing.assert_close(x.grad, 2 * y)
+
+
+@pytest.mark.filterwarnings("ignore:The simulator has no compiler")
+def test_losses_and_grouped_products_run_under_torch_compile():
+    def forward(x, weights, sizes, target):
+        options = {"group_list": sizes, "split_item": 2, "group_type": 0, "group_list_type": 1}
+        [logits] = torch_npu.npu_grouped_matmul([x], [weights], **options)
+        return torch_npu.npu_cross_entropy_loss(logits, target)[0]
+
+    inputs = [r(4, 8), r(2, 8, 8), torch.tensor([1, 3]), torch.arange(4)]
+    inputs = [tensor.detach().to(NPU) for tensor in inputs]
+    torch.testing.assert_close(torch.compile(forward)(*inputs), forward(*inputs))
 
 
 @pytest.mark.smoke

@@ -6,6 +6,7 @@ device memory, and the host neither copies nor waits for anything that a program
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
@@ -45,7 +46,12 @@ def kernel_of(function: Callable[..., Any], schema: torch.FunctionSchema) -> Cal
         # Older releases of torch_npu return fewer results.
         return found[: len(schema.returns)] if isinstance(found, tuple) else found
 
-    return kernel
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        # After a graph break Dynamo would trace the kernel. Importing it takes seconds.
+        untraced = torch.compiler.disable(kernel) if "torch._dynamo" in sys.modules else kernel
+        return untraced(*args, **kwargs)
+
+    return entry
 
 
 @functools.cache

@@ -156,7 +156,10 @@ def cross_entropy_loss(
         require(is_plain, "with gradients, 'mean' takes neither `weight` nor `ignore_index`")
     log_prob = input.float().log_softmax(1)
     options: Any = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
-    loss = functional.cross_entropy(log_prob, target, weight, reduction=reduction, **options)
+    if input.is_meta:  # Inside a kernel, torch's own shape function recurses for ever.
+        loss = log_prob.new_empty(len(input) if reduction == "none" else 1)
+    else:
+        loss = functional.cross_entropy(log_prob, target, weight, reduction=reduction, **options)
     nothing = input.new_empty(0)
     return loss.reshape(-1).to(input.dtype), log_prob.to(input.dtype), nothing, nothing
 

@@ -33,6 +33,7 @@ class NPUDataParallelStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy
     global_rank = local_rank = node_rank = 0
     world_size = 1
     num_nodes = 1
+    _engine: "Engine | None" = None
 
     def __init__(
         self,
@@ -48,7 +49,6 @@ class NPUDataParallelStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy
             "split_batch": split_batch,
             "verify": verify,
         }
-        self._engine: Engine | None = None
 
     @property
     def root_device(self) -> torch.device:
@@ -138,11 +138,12 @@ class NPUDataParallelForwardStrategy(NPUDataParallelStrategy):
 
     def __init__(self, modules: Sequence[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self._modules = [modules] if isinstance(modules, str) else modules or []
+        self._modules = [modules] if isinstance(modules, str) else modules
 
     def setup(self, trainer: "pl.Trainer") -> None:
         module = trainer.lightning_module
-        if missing := set(self._modules) - set(dict(module.named_modules(remove_duplicate=False))):
+        names = dict(module.named_modules(remove_duplicate=False))
+        if missing := set(self._modules or ()) - set(names):
             raise ValueError(
                 f"`modules` names {sorted(missing)}, which {type(module).__name__} does not have."
                 " The argument has no effect, so you can leave it out."
