@@ -1,0 +1,1 @@
+"""What `npu-strategy preflight` turns on in each process of a job."""
