@@ -153,12 +153,13 @@ def all_in_plain_format(tensors: Sequence[torch.Tensor]) -> bool:
     return set(map(format_of, tensors)).issubset(_PLAIN_FORMATS)
 
 
-def host_addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+def host_addresses(tensors: Sequence[torch.Tensor], written: int) -> list[int]:
     """Wait for the tensors' current streams, and return where the host finds their first elements.
 
     Needs the capability ``host_kernels``. Allocate outputs first: queued work may use new memory.
+    They come last, and `written` counts them.
     """
-    addresses: list[int] = sys.modules["torch"].ops.npu_strategy.host_addresses(tensors)
+    addresses: list[int] = sys.modules["torch"].ops.npu_strategy.host_addresses(tensors, written)
     return addresses
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from npu_strategy import _build, _config
 from npu_strategy._backend import Backend, Installation, Problem, series
 from npu_strategy._backend.parts import allocator_shim
-from npu_strategy._sim import libraries, notices
+from npu_strategy._sim import checks, libraries, notices
 
 # The built-in device compiles against torch's private C++ interfaces.
 _OLDEST = "2.13"
@@ -56,12 +56,13 @@ class Vendor(_Simulated):
 
     def parts(self, *, distributed: bool = False) -> list[_build.Part]:
         shim = [] if _config.current().allocator.kind == "caching" else [allocator_shim()]
-        return [libraries.vendor_kernels(), *shim]
+        return [libraries.vendor_kernels(), *shim, *checks.parts(vendor=True)]
 
     def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
         from npu_strategy._sim import vendor
 
-        vendor.install_simulated_kernels()
+        with checks.around_registration(libraries.vendor_kernels(), vendor=True):
+            vendor.install_simulated_kernels()
         super().attach(on_start, late=late)
 
 
@@ -69,7 +70,8 @@ class BuiltIn(_Simulated):
     title = "the built-in device on the simulator"
 
     def parts(self, *, distributed: bool = False) -> list[_build.Part]:
-        return [libraries.builtin_device(), *([libraries.process_group()] if distributed else [])]
+        group = [libraries.process_group()] if distributed else []
+        return [libraries.builtin_device(), *group, *checks.parts(vendor=False)]
 
     def problems(self) -> list[Problem]:
         torch = Installation.find().torch
@@ -82,7 +84,8 @@ class BuiltIn(_Simulated):
     def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
         from npu_strategy._sim import builtin
 
-        builtin.register(on_start, after_other_work=late)
+        with checks.around_registration(libraries.builtin_device(), vendor=False):
+            builtin.register(on_start, after_other_work=late)
 
     def finish(self) -> None:
         from npu_strategy._sim.builtin import distributed

@@ -11,12 +11,12 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from npu_strategy.cli import bench, build, check, doctor, launch, run, selftest
+from npu_strategy.cli import bench, build, check, doctor, launch, preflight, run, selftest
 from npu_strategy.errors import UserError
 
 __all__ = ["main"]
 
-_COMMANDS = (doctor, check, run, launch, build, selftest, bench)
+_COMMANDS = (doctor, check, run, launch, preflight, build, selftest, bench)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

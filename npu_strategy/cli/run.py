@@ -17,10 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> NoReturn:
-    words = options.script(arguments, "run")
-    command = [sys.executable, "-m", *words] if arguments.module else _command(*words)
+    command = command_of(arguments, "run")
     options.activate(arguments)
     replace_process(command)
+
+
+def command_of(arguments: argparse.Namespace, name: str) -> list[str]:
+    """What the command `name` has been asked to run."""
+    words = options.script(arguments, name)
+    return [sys.executable, "-m", *words] if arguments.module else _command(name, *words)
 
 
 def replace_process(command: list[str]) -> NoReturn:
@@ -34,14 +39,14 @@ def replace_process(command: list[str]) -> NoReturn:
         raise UserError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-def _command(target: str, *rest: str) -> list[str]:
+def _command(name: str, target: str, *rest: str) -> list[str]:
     if not target.endswith(".py") and (program := shutil.which(target)):
         return [program, *rest]
     script = Path(target)
     if not target or not os.access(script, os.F_OK):
         raise UserError(f"no such script or program: {target}")
     if script.suffix in (".yaml", ".yml"):
-        raise UserError(f"{target} looks like a config; write: run --config {target} SCRIPT")
+        raise UserError(f"{target} looks like a config; write: {name} --config {target} SCRIPT")
     if script.suffix == ".sh":
-        raise UserError(f"{target} is not executable as named; write: run bash {target}")
+        raise UserError(f"{target} is not executable as named; write: {name} bash {target}")
     return [sys.executable, "--", target, *rest]

@@ -103,7 +103,8 @@ class TiledExecutor:
             values[node] = output
             tensors.append(output)
         words = [len(shapes[stage.domain]), *shapes[stage.domain]]
-        for tensor, address in zip(tensors, _addresses(tensors, call.device), strict=True):
+        addresses = _addresses(tensors, len(tensors) - len(stage.inputs), call.device)
+        for tensor, address in zip(tensors, addresses, strict=True):
             shape = tensor.shape
             words += (address, tensor.itemsize, len(shape), *shape, *tensor.stride())
         vm.machine().run(program.bytecode, words, numbers)
@@ -115,7 +116,7 @@ def _pack_numbers(work: Program | int, call: Call) -> bytes:
     return work.number_format.pack(*[call.number(node) for node in work.numbers])
 
 
-def _addresses(tensors: list[Tensor], device: torch.device) -> list[int]:
+def _addresses(tensors: list[Tensor], written: int, device: torch.device) -> list[int]:
     addresses = [tensor.data_ptr() for tensor in tensors]
     for tensor, address in zip(tensors, addresses, strict=True):
         # Wrapper subclasses have no memory, and FSDP takes it from parameters between uses.
@@ -126,7 +127,7 @@ def _addresses(tensors: list[Tensor], device: torch.device) -> list[int]:
             )
     if device.type == "cpu":
         return addresses
-    return _runtime.host_addresses(tensors)
+    return _runtime.host_addresses(tensors, written)
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from npu_strategy.parallel.placement import Placement
 from npu_strategy.parallel.rules import RULES
 from npu_strategy.parallel.rules.call import Kind, Rule
 from npu_strategy.parallel.split import Gathered, Split
-from npu_strategy.parallel.step import Step
+from npu_strategy.parallel.step import Step, name_of
 
 # Work is counted in elements that functions write and that gathers move.
 _LEAST_SHARE, _LEAST_WORK = 0.25, 2**16
@@ -42,7 +42,7 @@ class MeasuredStep(Step):
         return found
 
     def on_first_device(self, func: Any, args: Any, kwargs: Any, is_split: bool) -> Any:
-        inputs, name = tensors_in((args, kwargs)), _name_of(func)
+        inputs, name = tensors_in((args, kwargs)), name_of(func)
         cause = self._gathering(name, inputs)
         found = super().on_first_device(func, args, kwargs, is_split)
         with DisableTorchFunction():
@@ -63,6 +63,7 @@ class MeasuredStep(Step):
         return found
 
     def gathering(self, name: str, tensors: Sequence[Tensor]) -> None:
+        super().gathering(name, tensors)
         self._gathering(name, tensors)
 
     def _gathering(self, name: str, tensors: Sequence[Tensor]) -> str | None:
@@ -83,11 +84,6 @@ class MeasuredStep(Step):
             f"About {share:.0%} of this step's work ran on npu:{self.placement.devices[0]} alone,"
             f" mostly because of {cause}. The result is right, but `npu_ddp` may be faster."
         )
-
-
-def _name_of(func: Any) -> str:
-    name = getattr(func, "__name__", None) or getattr(func, "name", type(func).__name__)
-    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)
 
 
 def _where() -> str:

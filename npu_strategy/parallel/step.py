@@ -1,5 +1,6 @@
 """The torch function mode under which a step runs. It sends every call to a rule, or gathers."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,6 +44,8 @@ _ORDINARY = frozenset({Tensor, nn.Parameter})
 _KNOWN = _ORDINARY | {Split, Pending, Gathered}
 _NEEDS_A_SPLIT = (Kind.PLAIN, Kind.WRAPPER)
 _PARSED_BY_HAND = frozenset({Tensor.new, Tensor.new_tensor})
+
+_gathers = logging.getLogger("npu_strategy.gathers")
 
 RECOMPUTING = threading.RLock()
 """Each device's thread may find that a checkpointed region has yet to be recomputed."""
@@ -121,6 +124,7 @@ class Step(TorchFunctionMode):
         if not is_split:
             return func(*args, **kwargs)
         copies = {id(x): (x, copy_to_first(x)) for x in _splits_in(args, kwargs)}
+        _log_gather(name_of(func), [x for x, _ in copies.values()])
         placed = map_tensors(lambda t: copies[id(t)][1] if id(t) in copies else t, (args, kwargs))
         found = func(*placed[0], **placed[1])
         with DisableTorchFunction():
@@ -144,6 +148,7 @@ class Step(TorchFunctionMode):
 
     def gathering(self, name: str, tensors: Sequence[Tensor]) -> None:
         """Told when something other than a torch function is about to gather these."""
+        _log_gather(name, tensors)
 
     @contextmanager
     def cutting(self, may_cut: bool) -> Iterator[None]:
@@ -263,3 +268,15 @@ def _below_autograd(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
 # The rules need the wrappers' classes, so those cannot name their handlers themselves.
 Wrapper.__torch_function__ = classmethod(_outside_a_step)  # type: ignore[assignment]
 Wrapper.__torch_dispatch__ = classmethod(_below_autograd)  # type: ignore[assignment]
+
+
+def name_of(func: Any) -> str:
+    name = getattr(func, "__name__", None) or getattr(func, "name", type(func).__name__)
+    return str(func.__self__.__name__ if name in ("__get__", "__set__") else name)
+
+
+def _log_gather(name: str, tensors: Sequence[Tensor]) -> None:
+    if _gathers.isEnabledFor(logging.DEBUG):
+        with DisableTorchFunction():
+            size = sum(x.numel() * x.itemsize for x in tensors if type(x) is Split)
+        _gathers.debug("%s gathered %d bytes", name, size)

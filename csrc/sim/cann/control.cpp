@@ -6,6 +6,8 @@ using namespace npu::sim;  // NOLINT(google-build-using-namespace)
 
 namespace {
 
+std::atomic<Observer*> current_observer = nullptr;
+
 // Unlike CANN's functions, these are exempt from injected faults.
 template <typename Body>
 int control_entry(const char* function, const Body& body) {
@@ -13,6 +15,16 @@ int control_entry(const char* function, const Body& body) {
 }
 
 }  // namespace
+
+Observer* npu::sim::observer() { return current_observer; }
+
+void npusimObserve(Observer* observer) { current_observer = observer; }
+
+const void* npusimObservedStream(void* stream) {
+  const void* found = nullptr;
+  control_entry("kernel", [&](Runtime& runtime) { found = runtime.stream(stream).get(); });
+  return found;
+}
 
 void* npusimHostAddress(const void* address, size_t size) {
   void* host = nullptr;

@@ -5,6 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+namespace npu::sim {
+class Observer;
+}
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -28,6 +32,11 @@ uint64_t npusimCallsSeen(const char* function);
 
 // Whether this process has a context on the device.
 bool npusimDeviceIsOpen(int device);
+
+// The observer must last as long as the process.
+void npusimObserve(npu::sim::Observer* observer);
+// The name under which the observer hears of a stream, or null if there is no such stream.
+const void* npusimObservedStream(void* stream);
 
 struct NpusimCensus {
   uint64_t allocations;

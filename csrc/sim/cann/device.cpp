@@ -1,5 +1,7 @@
 #include "sim/cann/device.h"
 
+#include "sim/cann/observer.h"
+
 namespace npu::sim {
 
 void Device::charge(uint64_t bytes) {
@@ -10,6 +12,9 @@ void Device::charge(uint64_t bytes) {
            capacity - used, " of ", capacity, " free");
     }
   } while (!used_.compare_exchange_weak(used, used + bytes));
+  if (Observer* checker = observer()) {
+    checker->memory_grew(physical_id, used + bytes);
+  }
 }
 
 void Device::stop(const Failure& cause) {

@@ -7,6 +7,7 @@
 #include "cann/ipc.h"
 #include "sim/cann/failure.h"
 #include "sim/cann/faults.h"
+#include "sim/cann/observer.h"
 #include "sim/cann/runtime.h"
 
 #define NPU_SIM_EXPORT extern "C" __attribute__((visibility("default")))

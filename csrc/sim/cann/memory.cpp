@@ -171,6 +171,9 @@ void AddressSpace::release(void* address, Kind kind) {
   region = std::move(found->second);
   regions_.erase(found);
   region->freed = true;
+  if (Observer* checker = observer()) {
+    checker->freed(region->address, region->size);
+  }
   if (on_device) {
     region->device->refund(region->imported() ? 0 : region->size);
     quarantine_.push_back(region->reservation);

@@ -11,6 +11,7 @@
 #include <shared_mutex>
 
 #include "sim/cann/device.h"
+#include "sim/cann/observer.h"
 
 namespace npu::sim {
 
@@ -72,6 +73,10 @@ struct Span {
   bool pageable() const { return region == nullptr; }
   // For queued tasks: fails if the memory was freed after the task was submitted.
   std::byte* live() const;
+  // For the observer. Pageable memory gives an empty range, since no stream works on it.
+  Range range(size_t size, bool written) const {
+    return region ? Range{region->address + (host - region->host), size, written} : Range{};
+  }
 };
 
 class AddressSpace {

@@ -1,13 +1,13 @@
-"""What the checks have found in this process."""
+"""What the checks written in Python have found in this process."""
 
-import threading
+import os
 from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+from npu_strategy._sim.checks import native
+
 Severity = Literal["error", "warning", "note"]
-#: A file and a line of the user's code.
-Line = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,23 @@ class Finding:
     remedy: str = ""
 
 
-_lock = threading.Lock()
-_counts: Counter[tuple[Finding, Line | None]] = Counter()
+_counts: Counter[tuple[Finding, int]] = Counter()
+_bytes: Counter[tuple[Finding, int]] = Counter()
+os.register_at_fork(after_in_child=_counts.clear)
+os.register_at_fork(after_in_child=_bytes.clear)
 
 
-def record(finding: Finding) -> None:
+def record(finding: Finding, size: int = 0) -> None:
     """Count one occurrence, at the user's line that led to the running operator."""
-    with _lock:
-        _counts[finding, None] += 1
+    key = finding, native.place()
+    _counts[key] += 1
+    _bytes[key] += size
 
 
-def recorded() -> Counter[tuple[Finding, Line | None]]:
-    with _lock:
-        return _counts.copy()
+def recorded() -> Counter[tuple[Finding, int]]:
+    """The count of each finding at each place."""
+    return Counter(dict(_counts))
+
+
+def sizes() -> Counter[tuple[Finding, int]]:
+    return Counter(dict(_bytes))

@@ -88,16 +88,17 @@ def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if device.type == "meta":
         return _call(function, arguments)
     originals: dict[int, Tensor] = {}
+    outputs = set(map(id, _tree.tensors_in(arguments.get("out"))))
 
     def to_host(tensor: Tensor) -> Tensor:
-        originals[id(alias := _on_host(tensor))] = tensor
+        originals[id(alias := _on_host(tensor, written=id(tensor) in outputs))] = tensor
         return alias
 
     def to_device(result: Tensor) -> Tensor:
         if id(result) in originals:
             return originals[id(result)]
         placed = torch.empty(result.shape, dtype=result.dtype, device=device)
-        _on_host(placed).copy_(result)
+        _on_host(placed, written=True).copy_(result)
         return placed
 
     with torch.get_device_module("npu").device(device):
@@ -105,12 +106,12 @@ def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         return _tree.map_tensors(to_device, _call(function, aliases))
 
 
-def _on_host(tensor: Tensor) -> Tensor:
+def _on_host(tensor: Tensor, *, written: bool) -> Tensor:
     """A CPU tensor over the same bytes, once the stream's earlier work is done."""
     alias = torch.empty(0, dtype=tensor.dtype, device="cpu")
     if tensor.numel() == 0:
         return alias.view(tensor.shape)
-    (address,) = torch.ops.npu_strategy.host_addresses([tensor])
+    (address,) = torch.ops.npu_strategy.host_addresses([tensor], int(written))
     size = tensor.untyped_storage().nbytes() - tensor.storage_offset() * tensor.itemsize
     storage = torch._C._construct_storage_from_data_pointer(address, alias.device, int(size))
     alias.set_(storage, 0, tensor.shape, tensor.stride())

@@ -19,8 +19,10 @@ int64_t cube_cores(const Settings& settings) {
 
 void synchronize_device(Runtime& runtime, Timeout timeout) {
   const Device& device = runtime.current_device();
+  HostWait wait(/*blocking=*/true);
   for (const auto& [handle, stream] : runtime.streams_of(device)) {
-    if (!stream->synchronize(timeout)) {
+    wait.about(stream.get());
+    if (!wait.finished(stream->synchronize(timeout))) {
       fail(kRtStreamSyncTimeout, "device ", device.index, " is still busy");
     }
   }

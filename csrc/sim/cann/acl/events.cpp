@@ -33,7 +33,10 @@ std::shared_ptr<Event> event(Runtime& runtime, EventHandle handle) {
 }
 
 void synchronize(Runtime& runtime, EventHandle handle, Timeout timeout) {
-  if (!event(runtime, handle)->synchronize(timeout)) {
+  const auto found = event(runtime, handle);
+  HostWait wait(/*blocking=*/true);
+  wait.about(found.get());
+  if (!wait.finished(found->synchronize(timeout))) {
     fail(kRtEventSyncTimeout, "the event has not completed");
   }
 }
@@ -59,8 +62,11 @@ AclStatus aclrtCreateEventExWithFlag(EventHandle* handle, uint32_t flags) {
 
 AclStatus aclrtDestroyEvent(EventHandle handle) {
   return acl_entry(__func__, [&](Runtime& runtime) {
-    event(runtime, handle);
+    const auto found = event(runtime, handle);
     runtime.events.remove(handle);
+    if (Observer* checker = observer()) {
+      checker->destroyed(found.get());
+    }
   });
 }
 
@@ -85,13 +91,24 @@ AclStatus aclrtIpcOpenEventHandle(IpcEventHandle exported, EventHandle* handle) 
 
 AclStatus aclrtRecordEvent(EventHandle handle, StreamHandle stream) {
   return acl_entry(__func__, [&](Runtime& runtime) {
-    event(runtime, handle)->record(*runtime.own_stream(stream));
+    const auto found = event(runtime, handle);
+    const auto on = runtime.own_stream(stream);
+    found->record(*on);
+    if (Observer* checker = observer()) {
+      checker->recorded(found.get(), on.get());
+    }
   });
 }
 
 AclStatus aclrtStreamWaitEvent(StreamHandle stream, EventHandle handle) {
   return acl_entry(__func__, [&](Runtime& runtime) {
-    event(runtime, handle)->make_wait(*runtime.own_stream(stream));
+    const auto found = event(runtime, handle);
+    const auto on = runtime.own_stream(stream);
+    found->make_wait(*on);
+    // Not every chip waits for another device's event, so that orders nothing.
+    if (Observer* checker = observer(); checker != nullptr && &found->device == &on->device) {
+      checker->stream_waits(on.get(), found.get());
+    }
   });
 }
 
@@ -104,7 +121,10 @@ AclStatus aclrtResetEvent(EventHandle handle, StreamHandle stream) {
 AclStatus aclrtQueryEventStatus(EventHandle handle, EventStatus* status) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(status, "status");
-    *status = event(runtime, handle)->complete() ? kEventComplete : kEventNotReady;
+    const auto found = event(runtime, handle);
+    HostWait query(/*blocking=*/false);
+    query.about(found.get());
+    *status = query.finished(found->complete()) ? kEventComplete : kEventNotReady;
   });
 }
 

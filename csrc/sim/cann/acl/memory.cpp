@@ -1,4 +1,5 @@
 // Allocation, copies and fills.
+#include <array>
 #include <cstring>
 #include <limits>
 
@@ -51,6 +52,19 @@ struct Copy {
   }
 
   void run() const { std::memmove(to.live(), from.live(), count); }
+
+  void report(const Stream* stream, const char* function) const {
+    Observer* checker = observer();
+    if (checker == nullptr) {
+      return;
+    }
+    checker->work(stream, function, std::array{from.range(count, false), to.range(count, true)});
+    if (to.device() != from.device()) {
+      const Traffic across =
+          from.device() == nullptr ? Traffic::kToDevice : Traffic::kBetweenDevices;
+      checker->traffic(to.device() == nullptr ? Traffic::kToHost : across, function, count);
+    }
+  }
 };
 
 Copy checked_copy(Runtime& runtime, void* to, size_t room, const void* from, size_t count,
@@ -84,6 +98,12 @@ Span checked_fill(Runtime& runtime, void* address, size_t room, size_t count) {
     fail(kRtParamInvalid, address, " was not allocated by ACL");
   }
   return span;
+}
+
+void report_fill(const Stream* stream, const char* function, const Span& span, size_t count) {
+  if (Observer* checker = observer()) {
+    checker->work(stream, function, std::array{span.range(count, true)});
+  }
 }
 
 void require_reachable(const Runtime& runtime, const Stream& stream, const Span& span) {
@@ -149,6 +169,7 @@ AclStatus aclrtMemcpy(void* to, size_t room, const void* from, size_t count, Cop
     if (copy.remote()) {
       refuse_remote();
     }
+    copy.report(nullptr, "aclrtMemcpy");
     copy.run();
   });
 }
@@ -174,8 +195,11 @@ AclStatus aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t count
     }
     require_reachable(runtime, *stream, copy.to);
     require_reachable(runtime, *stream, copy.from);
+    copy.report(stream.get(), "aclrtMemcpyAsync");
     if (copy.to.pageable() || copy.from.pageable()) {
-      stream->synchronize(std::nullopt);
+      HostWait wait(/*blocking=*/true);
+      wait.about(stream.get());
+      wait.finished(stream->synchronize(std::nullopt));
       copy.run();
     } else {
       stream->submit({[copy](const Stream&) { copy.run(); }});
@@ -185,7 +209,9 @@ AclStatus aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t count
 
 AclStatus aclrtMemset(void* address, size_t room, int32_t value, size_t count) {
   return acl_entry(__func__, [&](Runtime& runtime) {
-    std::memset(checked_fill(runtime, address, room, count).live(), value, count);
+    const Span span = checked_fill(runtime, address, room, count);
+    report_fill(nullptr, "aclrtMemset", span, count);
+    std::memset(span.live(), value, count);
   });
 }
 
@@ -195,6 +221,7 @@ AclStatus aclrtMemsetAsync(void* address, size_t room, int32_t value, size_t cou
     const Span span = checked_fill(runtime, address, room, count);
     const auto stream = runtime.own_stream(handle);
     require_reachable(runtime, *stream, span);
+    report_fill(stream.get(), "aclrtMemsetAsync", span, count);
     stream->submit({[=](const Stream&) { std::memset(span.live(), value, count); }});
   });
 }

@@ -24,16 +24,24 @@ void destroy(Runtime& runtime, StreamHandle handle, bool drain_first) {
   const auto stream = runtime.own_stream(handle);
   if (drain_first) {
     try {
-      stream->synchronize(std::nullopt);
+      HostWait wait(/*blocking=*/true);
+      wait.about(stream.get());
+      wait.finished(stream->synchronize(std::nullopt));
     } catch (const Failure&) {  // NOLINT(bugprone-empty-catch): a failed stream can be destroyed
     }
   }
   stream->close();
   runtime.streams.remove(handle);
+  if (Observer* checker = observer()) {
+    checker->destroyed(stream.get());
+  }
 }
 
 void synchronize(Runtime& runtime, StreamHandle handle, Timeout timeout) {
-  if (!runtime.stream(handle)->synchronize(timeout)) {
+  const auto stream = runtime.stream(handle);
+  HostWait wait(/*blocking=*/true);
+  wait.about(stream.get());
+  if (!wait.finished(stream->synchronize(timeout))) {
     fail(kRtStreamSyncTimeout, "the stream is still busy");
   }
 }
@@ -68,7 +76,10 @@ AclStatus aclrtSetStreamFailureMode(StreamHandle handle, uint64_t mode) {
 AclStatus aclrtStreamQuery(StreamHandle handle, StreamStatus* status) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(status, "status");
-    *status = runtime.own_stream(handle)->idle() ? kStreamComplete : kStreamNotReady;
+    const auto stream = runtime.own_stream(handle);
+    HostWait query(/*blocking=*/false);
+    query.about(stream.get());
+    *status = query.finished(stream->idle()) ? kStreamComplete : kStreamNotReady;
   });
 }
 

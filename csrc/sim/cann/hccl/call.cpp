@@ -69,10 +69,11 @@ bool Call::reduces() const {
 
 size_t Call::bytes() const { return count * size_of(type); }
 
+const char* Call::function() const { return kFunctions.at(static_cast<size_t>(kind)); }
+
 std::string Call::describe() const {
-  const char* function = kFunctions.at(static_cast<size_t>(kind));
   if (kind == Operator::kBarrier) {
-    return text(function, "()");
+    return text(function(), "()");
   }
   std::string arguments = info_of(type).name;
   if (kind != Operator::kAllToAllV) {
@@ -86,7 +87,7 @@ std::string Call::describe() const {
   } else if (kind == Operator::kSend || kind == Operator::kReceive) {
     arguments += text(kind == Operator::kSend ? ", to rank " : ", from rank ", root);
   }
-  return text(function, "(", arguments, ")");
+  return text(function(), "(", arguments, ")");
 }
 
 void Call::check(ChipFamily family, uint32_t ranks) const {

@@ -35,6 +35,7 @@ struct Call {
   bool operator==(const Call&) const = default;
   bool reduces() const;
   size_t bytes() const;
+  const char* function() const;
   std::string describe() const;
   // Fails as HCCL does on a count, root, type or operation that it would refuse.
   void check(ChipFamily family, uint32_t ranks) const;

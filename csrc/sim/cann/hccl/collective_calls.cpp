@@ -1,5 +1,6 @@
 // The collectives of the C ABI: each checks its arguments and queues a Collective.
 #include <algorithm>
+#include <array>
 #include <span>
 
 #include "sim/cann/hccl/collective.h"
@@ -37,6 +38,13 @@ void enqueue(Communicator& self, Stream& stream, Collective work, const void* in
   check_buffers(work, self.rank);
   self.connect_collective(work.call);
   self.submit(stream, work.call, [&self, work](const Stream& on) { work.run(self, on); });
+  if (Observer* checker = observer()) {
+    const char* function = work.call.function();
+    checker->work(&stream, function,
+                  std::array{work.input.range(work.input_size, false),
+                             work.output.range(work.output_size, true)});
+    checker->traffic(Traffic::kCollective, function, std::max(work.input_size, work.output_size));
+  }
 }
 
 // How many times the call's count a rank reads and writes.

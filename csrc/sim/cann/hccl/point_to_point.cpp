@@ -1,5 +1,6 @@
 // Sends and receives. Nothing is buffered: a send holds its stream until the peer has the data.
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <list>
 #include <span>
@@ -131,6 +132,14 @@ void enqueue(Communicator& self, Stream& stream, std::span<const SendRecvItem> i
   });
   self.submit(stream, first,
               [&self, transfers](const Stream& on) { Batch(self, transfers).run(on); });
+  if (Observer* checker = observer()) {
+    for (const Transfer& transfer : transfers) {
+      const Call& call = transfer.call;
+      checker->work(&stream, call.function(),
+                    std::array{transfer.buffer.range(call.bytes(), !transfer.sends())});
+      checker->traffic(Traffic::kCollective, call.function(), call.bytes());
+    }
+  }
 }
 
 HcclStatus single(const char* function, const SendRecvItem& item, CommHandle communicator,

@@ -11,12 +11,13 @@
 #include "sim/torch/kernel/host_memory.h"
 #include "sim/torch/kernel/kernel.h"
 #include "sim/torch/kernel/lane.h"
+#include "sim/torch/kernel/observer.h"
 
 namespace npu::device {
 namespace {
 
-// For host kernels that are not aten operators.
-std::vector<int64_t> host_addresses(const std::vector<at::Tensor>& tensors) {
+// For host kernels that are not aten operators. They will write to the last `written` tensors.
+std::vector<int64_t> host_addresses(const std::vector<at::Tensor>& tensors, int64_t written) {
   std::vector<int64_t> addresses;
   for (const at::Tensor& tensor : tensors) {
     TORCH_CHECK(tensor.is_privateuseone(), "Expected a tensor on an NPU, not on ", tensor.device());
@@ -27,6 +28,10 @@ std::vector<int64_t> host_addresses(const std::vector<at::Tensor>& tensors) {
     drain_current_stream();
     const auto base = reinterpret_cast<int64_t>(host_address(bytes, storage.nbytes()));
     addresses.push_back(base + (tensor.storage_offset() * tensor.element_size()));
+    if (KernelObserver* observer = kernel_observer) {
+      const bool writes = std::ssize(addresses) + written > std::ssize(tensors);
+      observer->ran(lane().submitted_stream(), {{tensor, writes}}, /*host_waits=*/false);
+    }
   }
   return addresses;
 }
@@ -125,12 +130,17 @@ void register_everything() {
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
   auto* own = new torch::Library(torch::Library::FRAGMENT, "npu_strategy", {}, __FILE__, __LINE__);
-  own->def("host_addresses(Tensor[] tensors) -> int[]",
+  own->def("host_addresses(Tensor[] tensors, int written=0) -> int[]",
            torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, &host_addresses));
 }
 
 }  // namespace
 }  // namespace npu::device
+
+extern "C" __attribute__((visibility("default"))) void npu_strategy_observe(
+    npu::device::KernelObserver* observer) {
+  npu::device::kernel_observer = observer;
+}
 
 // Returns null, or why it failed.
 extern "C" __attribute__((visibility("default"))) const char* npu_strategy_register() {

@@ -9,6 +9,7 @@
 #include "sim/torch/kernel/aliases.h"
 #include "sim/torch/kernel/host_memory.h"
 #include "sim/torch/kernel/lane.h"
+#include "sim/torch/kernel/observer.h"
 
 namespace npu::device {
 namespace {
@@ -109,6 +110,35 @@ at::Generator host_generator(const c10::IValue& given, c10::Device device) {
   return at::detail::createCPUGenerator(start + (offset / kOffsetStep * kOddMixer));
 }
 
+// Whether a device would have to hand the host a value or a size before the call could return.
+bool makes_host_wait(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> values) {
+  if (!op.hasTag(at::Tag::dynamic_output_shape)) {
+    return op.hasTag(at::Tag::data_dependent_output);
+  }
+  if (is_among(op, {"index"})) {
+    bool masked = false;
+    for_each_tensor(values[1], [&](const at::Tensor& index) {
+      masked = masked || (index.element_size() == 1 && !index.is_cpu());
+    });
+    return masked;
+  }
+  const auto given_size = op.schema().argumentIndexWithName("output_size");
+  return given_size ? values[*given_size].isNone() : !is_among(op, {"_ctc_loss"});
+}
+
+// Adds the tensors of a call's arguments or results. One that is only viewed is not touched.
+void add_uses(std::vector<Use>& uses, const std::vector<c10::Argument>& formal,
+              c10::ArrayRef<c10::IValue> values, bool results) {
+  for (size_t index = 0; index < values.size(); ++index) {
+    const bool written = is_written(formal[index]);
+    if (formal[index].alias_info() == nullptr || (written && !results)) {
+      for_each_tensor(values[index], [&](const at::Tensor& tensor) {
+        uses.push_back({tensor, written || results});
+      });
+    }
+  }
+}
+
 // For making and using aliases. Autograd and autocast have already seen the operator, so the ones
 // that its kernel calls must pass both by.
 class HostScope {
@@ -136,6 +166,12 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   const c10::DeviceGuard guard(*device);
   drain_current_stream();
+  KernelObserver* observer = kernel_observer;
+  std::vector<Use> uses;
+  const bool waits = observer != nullptr && makes_host_wait(op, torch::jit::last(*stack, count));
+  if (observer != nullptr) {
+    add_uses(uses, schema.arguments(), torch::jit::last(*stack, count), /*results=*/false);
+  }
   Aliases aliases;
   {
     const HostScope scope;
@@ -159,12 +195,22 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t index = first; index < stack->size(); ++index) {
     replace_tensors((*stack)[index], [&](const at::Tensor& t) { return aliases.to_device(t); });
   }
+  if (observer != nullptr) {
+    add_uses(uses, schema.returns(), c10::ArrayRef(*stack).slice(first), /*results=*/true);
+    observer->ran(lane().submitted_stream(), uses, waits);
+  }
 }
 
 void copy_on_host(const at::Tensor& to, const at::Tensor& from) {
-  if (from.device() != to.device()) {
+  KernelObserver* observer = kernel_observer;
+  const bool across = from.device() != to.device();
+  if (across) {
     const c10::DeviceGuard guard(from.device());
     drain_current_stream();
+    if (observer != nullptr) {
+      observer->ran(lane().submitted_stream(), {}, /*host_waits=*/true);
+      observer->copied_between_devices(to.nbytes());
+    }
   }
   const c10::DeviceGuard guard(to.device());
   drain_current_stream();
@@ -173,6 +219,9 @@ void copy_on_host(const at::Tensor& to, const at::Tensor& from) {
   const at::Tensor host_to = aliases.to_host(to, true);
   const at::Tensor host_from = aliases.to_host(from, false);
   host_to.copy_(host_from);
+  if (observer != nullptr) {
+    observer->ran(lane().submitted_stream(), {{from, false}, {to, true}}, /*host_waits=*/across);
+  }
 }
 
 std::vector<c10::OperatorHandle> operators_in(const std::string& name_space) {

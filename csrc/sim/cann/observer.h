@@ -1,0 +1,66 @@
+// What the simulator tells a checker, on the calling thread and in the order of the calls.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace npu::sim {
+
+// Device or pinned memory, by the address that the program knows.
+struct Range {
+  const void* address;
+  size_t size;
+  bool written;
+};
+
+enum class Traffic : uint8_t { kToDevice, kToHost, kBetweenDevices, kCollective };
+
+// Streams and events are named by the addresses of their objects. No method may call ACL.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  // A null stream means that the host does the work, before the call returns.
+  virtual void work(const void* stream, const char* function, std::span<const Range> ranges) = 0;
+  virtual void traffic(Traffic kind, const char* function, size_t bytes) = 0;
+  virtual void recorded(const void* event, const void* stream) = 0;
+  virtual void stream_waits(const void* stream, const void* event) = 0;
+  // The host is about to wait for a stream or an event, or to ask whether it has finished.
+  virtual void host_asks(const void* stream_or_event) = 0;
+  // All that this thread has asked about has finished, as far as it had been given work by then.
+  virtual void host_learns(bool finished, bool blocked) = 0;
+  virtual void destroyed(const void* stream_or_event) = 0;
+  virtual void freed(const void* address, size_t size) = 0;
+  virtual void memory_grew(int physical_device, uint64_t used) = 0;
+};
+
+// Null, unless the job runs under a checker.
+Observer* observer();
+
+// Reports one wait or query of the host, whatever its outcome.
+class HostWait {
+ public:
+  explicit HostWait(bool blocking) : blocking_(blocking) {}
+  ~HostWait() {
+    if (observer_ != nullptr) {
+      observer_->host_learns(finished_, blocking_);
+    }
+  }
+  HostWait(const HostWait&) = delete;
+  HostWait& operator=(const HostWait&) = delete;
+
+  void about(const void* stream_or_event) const {
+    if (observer_ != nullptr) {
+      observer_->host_asks(stream_or_event);
+    }
+  }
+  bool finished(bool outcome) { return finished_ = outcome; }
+
+ private:
+  Observer* observer_ = observer();
+  bool blocking_;
+  bool finished_ = false;
+};
+
+}  // namespace npu::sim

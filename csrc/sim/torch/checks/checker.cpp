@@ -1,0 +1,322 @@
+// Watches the simulator and its kernel for races, and counts what makes a step slow on hardware.
+#include <ATen/record_function.h>
+#include <c10/util/hash.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
+#include <unordered_set>
+
+#include "sim/cann/control.h"
+#include "sim/torch/checks/history.h"
+#include "sim/torch/checks/ranges.h"
+#include "sim/torch/kernel/observer.h"
+
+namespace npu::checks {
+namespace {
+
+// The texts must last as long as the process.
+struct Subject {
+  const char* kind;
+  const char* name;
+  Place place;
+  // The rest is for races.
+  bool written = false;
+  const char* earlier_name = "";
+  Place earlier_place = 0;
+  bool earlier_written = false;
+
+  auto operator<=>(const Subject&) const = default;
+};
+
+struct Total {
+  uint64_t count = 0;
+  uint64_t bytes = 0;
+};
+
+// The shapes that one operator has had at one place.
+struct Shapes {
+  static constexpr size_t kMost = 256;
+
+  std::unordered_set<size_t> hashes;
+  uint64_t step_of_newest = 0;
+};
+
+struct Caller {
+  bool has_launched = false;
+  Clock asked;
+  // The operator whose wait has been counted.
+  uint64_t waited_in = 0;
+};
+
+thread_local Caller caller;
+
+const char* operator_or(const char* function) {
+  const char* name = current_operator();
+  return name == nullptr ? function : name;
+}
+
+// The dry run of torch_npu's operators turns these callbacks off. Its work is not the program's.
+bool in_dry_run() { return !at::isRecordFunctionEnabled(); }
+
+class Checker final : public sim::Observer, public device::KernelObserver {
+ public:
+  std::atomic<uint64_t> step = 0;
+
+  void work(const void* stream, const char* function, std::span<const sim::Range> ranges) override {
+    if (in_dry_run()) {
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    Task task(*this, stream, function);
+    for (const sim::Range& range : ranges) {
+      task.touch(range, nullptr);
+    }
+  }
+
+  void ran(void* handle, c10::ArrayRef<device::Use> uses, bool host_waits) override {
+    if (in_dry_run()) {
+      return;
+    }
+    const void* stream = npusimObservedStream(handle);
+    {
+      const std::scoped_lock lock(mutex_);
+      Task task(*this, stream, "a kernel");
+      size_t shapes = 0;
+      for (const auto& [tensor, written] : uses) {
+        if (tensor.is_privateuseone() && tensor.layout() == c10::kStrided && tensor.numel() > 0) {
+          shapes = c10::hash_combine(shapes, c10::hash<c10::IntArrayRef>()(tensor.sizes()));
+          for (const sim::Range& range : ranges_of(tensor, written)) {
+            task.touch(range, &tensor.storage());
+          }
+        }
+      }
+      note_shapes(shapes);
+    }
+    if (host_waits) {
+      host_asks(stream);
+      host_learns(/*finished=*/true, /*blocked=*/true);
+    }
+  }
+
+  void traffic(sim::Traffic kind, const char* function, size_t bytes) override {
+    constexpr std::array kKinds{"to_device", "to_host", "between_devices", "collective"};
+    const char* name = kind == sim::Traffic::kCollective ? function : operator_or(function);
+    if (!in_dry_run()) {
+      count({kKinds.at(static_cast<size_t>(kind)), name, latest_place()}, bytes);
+    }
+  }
+
+  void copied_between_devices(size_t bytes) override {
+    traffic(sim::Traffic::kBetweenDevices, "a kernel", bytes);
+  }
+
+  void recorded(const void* event, const void* stream) override {
+    const std::scoped_lock lock(mutex_);
+    order_.record(event, stream);
+  }
+
+  void stream_waits(const void* stream, const void* event) override {
+    const std::scoped_lock lock(mutex_);
+    order_.wait(stream, event);
+  }
+
+  void host_asks(const void* name) override {
+    const std::scoped_lock lock(mutex_);
+    order_.add_to(caller.asked, name);
+  }
+
+  void host_learns(bool finished, bool blocked) override {
+    const Clock asked = std::exchange(caller.asked, {});
+    // A watchdog sees everything finish, and tells the program nothing.
+    const bool is_programs = caller.has_launched || PyGILState_GetThisThreadState() != nullptr;
+    if (!is_programs || (blocked && in_dry_run())) {
+      return;
+    }
+    if (finished) {
+      const std::scoped_lock lock(mutex_);
+      order_.host.join(asked);
+    }
+    if (blocked && caller.has_launched) {
+      count_wait();
+    }
+  }
+
+  void destroyed(const void* name) override {
+    const std::scoped_lock lock(mutex_);
+    order_.forget(name);
+  }
+
+  void freed(const void* address, size_t size) override {
+    const auto begin = reinterpret_cast<uintptr_t>(address);
+    const std::scoped_lock lock(mutex_);
+    history_.forget(begin, begin + size);
+  }
+
+  void memory_grew(int physical_device, uint64_t used) override {
+    const std::scoped_lock lock(mutex_);
+    peaks_[physical_device] = std::max(peaks_[physical_device], used);
+  }
+
+  // A list of each subject's fields with its count and bytes, a list of peaks by device, and the
+  // places.
+  PyObject* report() {
+    std::unique_lock lock(mutex_);
+    const auto tally = tally_;
+    const auto peaks = peaks_;
+    // Making Python objects can start the collector, and so free device memory.
+    lock.unlock();
+    PyObject* rows = PyList_New(0);
+    for (const auto& [of, total] : tally) {
+      append(rows,
+             Py_BuildValue("ssIisIiKK", of.kind, of.name, of.place, of.written, of.earlier_name,
+                           of.earlier_place, of.earlier_written, total.count, total.bytes));
+    }
+    PyObject* devices = PyList_New(0);
+    for (const auto& [device, peak] : peaks) {
+      append(devices, Py_BuildValue("iK", device, peak));
+    }
+    return Py_BuildValue("NNN", rows, devices, list_places());
+  }
+
+ private:
+  // One piece of work. It counts each race once, however many ranges show it.
+  class Task {
+   public:
+    Task(Checker& checker, const void* stream, const char* function)
+        : checker_(checker),
+          stream_(stream == nullptr ? nullptr : &checker.order_.submit(stream)),
+          name_(operator_or(function)) {
+      caller.has_launched = true;
+    }
+
+    void touch(const sim::Range& range, const c10::Storage* storage) {
+      if (range.size == 0) {
+        return;
+      }
+      const auto begin = reinterpret_cast<uintptr_t>(range.address);
+      const uintptr_t end = begin + range.size;
+      const Clock& clock = stream_ == nullptr ? checker_.order_.host : stream_->clock;
+      checker_.history_.check(begin, end, range.written, clock,
+                              [&](const Access& earlier) { race(earlier, range.written); });
+      // The host's own work is over before anything else is submitted.
+      if (stream_ != nullptr) {
+        Access access{name_, place_, range.written, stream_->number, clock.of(stream_->number)};
+        if (storage != nullptr) {
+          access.storage = storage->getWeakStorageImpl();
+        }
+        checker_.history_.add(begin, end, access);
+      }
+    }
+
+   private:
+    void race(const Access& earlier, bool written) {
+      const char* kind = "race";
+      if (earlier.storage) {
+        kind = earlier.storage->expired() ? "race_on_reused_block" : "race_on_tensor";
+      }
+      const Subject subject{kind,         name_,         place_,         written,
+                            earlier.name, earlier.place, earlier.written};
+      checker_.tally_[subject].count += counted_.insert(subject).second ? 1 : 0;
+    }
+
+    Checker& checker_;
+    const Order::Stream* stream_;
+    const char* name_;
+    Place place_ = latest_place();
+    std::set<Subject> counted_;
+  };
+
+  static void append(PyObject* list, PyObject* item) {
+    PyList_Append(list, item);
+    Py_XDECREF(item);
+  }
+
+  void count(const Subject& subject, size_t bytes = 0) {
+    const std::scoped_lock lock(mutex_);
+    Total& total = tally_[subject];
+    ++total.count;
+    total.bytes += bytes;
+  }
+
+  void count_wait() {
+    if (const char* name = current_operator()) {
+      if (std::exchange(caller.waited_in, operator_serial()) != operator_serial()) {
+        count({"host_wait", name, latest_place()});
+      }
+    } else if (syscall(SYS_gettid) != getpid()) {
+      count({"host_wait", "synchronize", latest_place()});
+    } else if (!wait_is_pending_) {
+      // Python runs this as soon as the native call has returned, while still on the same line.
+      wait_is_pending_ =
+          Py_IsInitialized() != 0 && Py_AddPendingCall(&count_pending_wait, this) == 0;
+    }
+  }
+
+  static int count_pending_wait(void* checker) {
+    auto& self = *static_cast<Checker*>(checker);
+    self.wait_is_pending_ = false;
+    self.count({"host_wait", "synchronize", place_of_python_stack()});
+    return 0;
+  }
+
+  // Counts the steps in which the operator has met a shape for the first time.
+  void note_shapes(size_t hash) {
+    const Subject subject{"new_shape", operator_or("a kernel"), latest_place()};
+    Shapes& shapes = shapes_[subject];
+    if (shapes.hashes.size() < Shapes::kMost && shapes.hashes.insert(hash).second &&
+        std::exchange(shapes.step_of_newest, step) != step) {
+      ++tally_[subject].count;
+    }
+  }
+
+  std::mutex mutex_;
+  Order order_;
+  History history_;
+  std::map<Subject, Total> tally_;
+  std::map<Subject, Shapes> shapes_;
+  std::map<int, uint64_t> peaks_;
+  // Only the main thread uses it.
+  bool wait_is_pending_ = false;
+};
+
+Checker* checker = nullptr;
+
+std::vector<std::string> strings_of(const char* const* texts) {
+  std::vector<std::string> strings;
+  for (; *texts != nullptr; ++texts) {
+    strings.emplace_back(*texts);
+  }
+  return strings;
+}
+
+}  // namespace
+
+// Python calls these with the GIL held.
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Each list of directories ends with a null.
+void npu_checks_follow(const char* const* frameworks, const char* const* libraries) {
+  follow_operators(strings_of(frameworks), strings_of(libraries));
+}
+
+// A forked child calls it again, since the parent's checker may have been in use at the fork.
+device::KernelObserver* npu_checks_start() {
+  checker = new Checker;
+  npusimObserve(checker);
+  return checker;
+}
+
+void npu_checks_stop() { stop_following(); }
+
+void npu_checks_set_step(uint64_t step) { checker->step = step; }
+
+Place npu_checks_place() { return place_of_python_stack(); }
+
+PyObject* npu_checks_report() { return checker->report(); }
+}
+#pragma GCC visibility pop
+
+}  // namespace npu::checks

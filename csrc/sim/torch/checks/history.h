@@ -1,0 +1,47 @@
+// For each range of bytes, the last write and each stream's last read since.
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/SmallVector.h>
+
+#include <map>
+#include <optional>
+
+#include "sim/torch/checks/lines.h"
+#include "sim/torch/checks/order.h"
+
+namespace npu::checks {
+
+struct Access {
+  const char* name;
+  Place place;
+  bool written;
+  size_t stream = 0;
+  uint64_t tick = 0;
+  // Whose memory it was, if a kernel made the access.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage{};
+};
+
+class History {
+ public:
+  // Visits the earlier accesses that conflict with a new one and that `clock` does not cover.
+  void check(uintptr_t begin, uintptr_t end, bool written, const Clock& clock,
+             c10::function_ref<void(const Access&)> visit) const;
+  void add(uintptr_t begin, uintptr_t end, const Access& access);
+  void forget(uintptr_t begin, uintptr_t end);
+
+ private:
+  struct Cell {
+    uintptr_t end;
+    c10::SmallVector<Access, 2> accesses;
+  };
+  using Cells = std::map<uintptr_t, Cell>;
+
+  // Makes a boundary at the address, and gives the first cell from there on.
+  Cells::iterator split(uintptr_t address);
+
+  Cells cells_;
+};
+
+}  // namespace npu::checks

@@ -1,0 +1,88 @@
+"""Puts the native counts into words, and gives every finding its lines."""
+
+from npu_strategy._sim.checks import findings, native
+from npu_strategy._sim.checks.findings import Finding
+from npu_strategy._sim.checks.native import Place, Row
+from npu_strategy._sim.checks.records import Entry
+
+# A last, shorter batch and a validation pass bring new shapes too, but only once.
+_STEPS_WITH_NEW_SHAPES = 4
+
+_COUNTS = {
+    "host_wait": (
+        "the host waits for the device",
+        "Keep values on the device, and read them every few steps.",
+    ),
+    "to_device": ("copies from the host", "Make constants once, and on the device."),
+    "to_host": ("copies to the host", "Reduce on the device, and copy only the result."),
+    "between_devices": ("copies between devices", ""),
+    "collective": ("sends or receives through HCCL", ""),
+}
+_WAIT = "Before this line, call wait_stream() on this stream with the other, or wait() on the work."
+_RECORD = (
+    "Before the earlier tensor is freed, call record_stream() on it with the stream that used it."
+)
+_RACE_REMEDIES = {
+    "race_on_tensor": _WAIT,
+    "race_on_reused_block": _RECORD,
+    "race": f"{_WAIT} If the earlier tensor has been freed by then, it needs record_stream().",
+}
+# These touch only the elements that their indices name, and the detector does not read indices.
+_INDEXED = ("index", "scatter", "gather", "embedding", "masked", "take", "put")
+_NAMES = {"npu_strategy::host_addresses": "a fused kernel"}
+
+
+def gathered(function: str) -> Finding:
+    message = "npu_dp gathers its arguments on the first device"
+    remedy = "If they are large, use a function that npu_dp can split, or npu_ddp."
+    return Finding("gathered", "note", function, message, remedy=remedy)
+
+
+def collect() -> tuple[list[Entry], dict[int, int]]:
+    """All that this process has found, and its peak memory on each physical device."""
+    # In this order, so that every finding's place is among the places.
+    counts, sizes = findings.recorded(), findings.sizes()
+    rows, peaks, places = native.report()
+    entries = [_entry(key[0], places[key[1]], count, sizes[key]) for key, count in counts.items()]
+    for row in rows:
+        if finding := _finding(row, places):
+            entries.append(_entry(finding, places[row.place], row.times, row.size))
+    return entries, peaks
+
+
+def _finding(row: Row, places: list[Place]) -> Finding | None:
+    name = _NAMES.get(row.name, row.name)
+    if row.kind in _COUNTS:
+        message, remedy = _COUNTS[row.kind]
+        return Finding(row.kind, "note", name, message, remedy=remedy)
+    if row.kind in _RACE_REMEDIES:
+        return _race(row, name, places[row.earlier_place])
+    if row.times < _STEPS_WITH_NEW_SHAPES:
+        return None
+    message = "meets new shapes step after step"
+    remedy = "Pad to a few fixed sizes, so that CANN can reuse what it has planned for a shape."
+    return Finding("changing_shapes", "note", name, message, remedy=remedy)
+
+
+def _race(row: Row, name: str, earlier: Place) -> Finding:
+    other = _NAMES.get(row.earlier_name, row.earlier_name)
+    where = f"{earlier.file or earlier.library_file}:{earlier.line or earlier.library_line}"
+    memory = "a reused block" if row.kind == "race_on_reused_block" else "memory"
+    message = (
+        f"{'writes' if row.written else 'reads'} {memory} that {other} may still be "
+        f"{'writing' if row.earlier_written else 'reading'} on another stream, from {where}"
+    )
+    evidence = "No event and no wait of the host puts the two in order."
+    is_indexed = any(word in operator for word in _INDEXED for operator in (name, other))
+    if is_indexed:
+        evidence += " It is no race if the indices keep them apart."
+    severity: findings.Severity = "warning" if is_indexed else "error"
+    return Finding("race", severity, name, message, evidence, _RACE_REMEDIES[row.kind])
+
+
+def _entry(finding: Finding, place: Place, count: int, size: int) -> Entry:
+    file, line, library_file, library_line = place
+    if file is None:
+        file, line, library_file = library_file, library_line, None
+    via = f"{library_file}:{library_line}" if library_file else None
+    return Entry(**vars(finding), file=file, line=line or None, via=via, count=count, bytes=size)

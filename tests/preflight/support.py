@@ -1,0 +1,34 @@
+import ast
+import json
+import sys
+from pathlib import Path
+
+from tests.support.process import ROOT, run
+
+
+def preflight(folder, *words, **variables):
+    """The command's result, and its JSON report."""
+    path = folder / "report.json"
+    command = [sys.executable, "-m", "npu_strategy", "preflight", "--json", path, *words]
+    result = run(*command, config=None, check=False, cwd=ROOT, **variables)
+    assert path.exists(), f"{result.stdout}\n{result.stderr}"
+    return result, json.loads(path.read_text())
+
+
+def run_job(folder, job):
+    """What a module of jobs/ prints, and its findings by function, each with its `source` line."""
+    result, report = preflight(folder, "-m", f"tests.preflight.jobs.{job}")
+    assert report["status"] == 0, result.stderr
+    file = Path(__file__).with_name("jobs") / f"{job}.py"
+    text = file.read_text()
+    functions = [node for node in ast.parse(text).body if isinstance(node, ast.FunctionDef)]
+    found = {function.name: [] for function in functions} | {None: []}
+    for finding in report["findings"]:
+        line = finding["line"] if finding["file"] == str(file) else 0
+        name = next((f.name for f in functions if f.lineno <= line <= f.end_lineno), None)
+        found[name].append(finding | {"source": text.splitlines()[line - 1].strip()})
+    return result.stdout, found
+
+
+def of_kind(findings, kind):
+    return [finding for finding in findings if finding["kind"] == kind]
