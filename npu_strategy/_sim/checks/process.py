@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import itertools
 import logging
 import multiprocessing.util
 import os
@@ -41,7 +42,7 @@ def start(directory: Path, kernels: ctypes.CDLL) -> None:
     gathers.setLevel(logging.DEBUG)
     atexit.register(native.stop)
     atexit.register(_save)
-    # multiprocessing ends its children without `atexit`, and drops the finalizers that they inherit.
+    # multiprocessing ends its children without `atexit`, and drops their inherited finalizers.
     multiprocessing.util.register_after_fork(_save, _save_at_multiprocessing_exit)
     _save_at_multiprocessing_exit(_save)
 
@@ -53,6 +54,7 @@ class _Process:
         self._stop = directory / records.STOP
         self._last_step = int(os.environ.get(records.STEPS) or 0)
         self._steps = 0
+        self._calls = itertools.count(1)
         self._steps_of: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._saving = threading.Lock()
         threading.Thread(target=self._keep_saving, name="npu-preflight", daemon=True).start()
@@ -61,7 +63,7 @@ class _Process:
         """A job with several optimizers has taken as many steps as the busiest of them."""
         self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
         self._steps = max(self._steps, self._steps_of[optimizer])
-        native.set_step(self._steps)
+        native.set_step(next(self._calls))
         if self._steps == self._last_step:
             self._stop.touch()
             self._end()

@@ -28,7 +28,8 @@ def settle():
 
 
 def scatter_to_two_streams():
-    tensor, streams = torch.ones(3, 256, device="npu:0"), [torch.npu.Stream(i) for i in (0, 1, 1)]
+    tensor = torch.ones(3, 256, device="npu:0")
+    streams = [torch.npu.current_stream(0), torch.npu.Stream(1), torch.npu.Stream(1)]
     targets = [torch.empty(1, 256, device=stream.device) for stream in streams]
     settle()
     with torch.npu.stream(streams[2]):
