@@ -13,10 +13,16 @@ npu_strategy.configure("sim")
 
 from tests.support import simulator  # noqa: E402
 from tests.support.lanes import LANE  # noqa: E402
+from tests.support.polling import slow_down_torch_npus_polling  # noqa: E402
 
 
 def pytest_report_header():
     return f"lane: {LANE.title}"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _cores_for_the_tests():
+    slow_down_torch_npus_polling()
 
 
 @pytest.fixture(autouse=True)
