@@ -1,6 +1,7 @@
 """The simulated runtime, under the real torch_npu if that is installed, else under our device."""
 
 import importlib.util
+import os
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -10,6 +11,7 @@ from npu_strategy import _build, _config
 from npu_strategy._backend import Backend, Installation, Problem, series
 from npu_strategy._backend.parts import allocator_shim
 from npu_strategy._sim import libraries, notices
+from npu_strategy._sim.checks import operators
 
 # The built-in device compiles against torch's private C++ interfaces.
 _OLDEST = "2.13"
@@ -61,7 +63,11 @@ class Vendor(_Simulated):
     def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
         from npu_strategy._sim import vendor
 
+        if checked := os.environ.get("NPU_STRATEGY_PREFLIGHT"):
+            operators.before_kernels(vendor=True)
         vendor.install_simulated_kernels()
+        if checked:
+            operators.after_kernels(vendor=True)
         super().attach(on_start, late=late)
 
 
@@ -82,7 +88,11 @@ class BuiltIn(_Simulated):
     def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
         from npu_strategy._sim import builtin
 
+        if checked := os.environ.get("NPU_STRATEGY_PREFLIGHT"):
+            operators.before_kernels(vendor=False)
         builtin.register(on_start, after_other_work=late)
+        if checked:
+            operators.after_kernels(vendor=False)
 
     def finish(self) -> None:
         from npu_strategy._sim.builtin import distributed

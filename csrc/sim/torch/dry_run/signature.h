@@ -1,0 +1,89 @@
+// Tells apart the calls on which torch_npu's front end could act differently.
+#pragma once
+
+#include <ATen/Context.h>
+#include <c10/core/GradMode.h>
+
+#include <functional>
+#include <string_view>
+
+#include "sim/torch/dry_run/arguments.h"
+
+namespace npu::dry_run {
+
+class Signature {
+ public:
+  // `hook` stands for the operator and its dispatch key.
+  Signature(const void* hook, Arguments arguments) {
+    add(reinterpret_cast<uintptr_t>(hook));
+    add(c10::GradMode::is_enabled());
+    add(at::globalContext().deterministicAlgorithms());
+    add(c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastPrivateUse1));
+    for (const c10::IValue& value : arguments) {
+      add_value(value);
+    }
+  }
+
+  uint64_t exact() const { return mix(form_, numbers_); }
+  // Leaves out sizes and integers.
+  uint64_t form() const { return form_; }
+  // False for subclasses, torch.func's wrappers and what torch.compile traces with.
+  bool is_plain() const { return plain_; }
+
+ private:
+  static uint64_t mix(uint64_t state, uint64_t word) {
+    constexpr uint64_t kOdd = 0x9E37'79B9'7F4A'7C15;
+    state = (state ^ word) * kOdd;
+    return (state ^ (state >> 32)) + 1;
+  }
+
+  void add(uint64_t word) { form_ = mix(form_, word); }
+  void add_number(int64_t number) { numbers_ = mix(numbers_, number); }
+
+  void add_value(const c10::IValue& value) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      add_tensor(value.toTensor());
+    } else if (value.isInt()) {
+      add(1);
+      add_number(value.toInt());
+    } else if (value.isBool()) {
+      add(2 + static_cast<int>(value.toBool()));
+    } else if (value.isDouble()) {
+      // Rates change at each step, and front ends single out only these two values.
+      add(value.toDouble() == 0 ? 4 : (value.toDouble() == 1 ? 5 : 6));
+    } else if (value.isString()) {
+      add(std::hash<std::string>()(value.toStringRef()));
+    } else if (value.isList()) {
+      add(value.toListRef().size() + 16);
+      for (const c10::IValue& element : value.toListRef()) {
+        add_value(element);
+      }
+    } else {
+      plain_ = plain_ && !value.isSymInt() && !value.isSymFloat() && !value.isSymBool();
+      add(value.isNone() ? 7 : 8);
+    }
+  }
+
+  void add_tensor(const at::Tensor& tensor) {
+    using Key = c10::DispatchKey;
+    constexpr c10::DispatchKeySet kWrappers{Key::Python, Key::Functionalize, Key::FuncTorchBatched,
+                                            Key::FuncTorchGradWrapper, Key::Batched};
+    add(tensor.key_set().raw_repr());
+    add(static_cast<uint64_t>(tensor.scalar_type()));
+    if (tensor.key_set().has_any(kWrappers) || tensor.is_nested() || !tensor.has_storage() ||
+        !(tensor.is_cpu() || tensor.is_privateuseone())) {
+      plain_ = false;
+      return;
+    }
+    add((tensor.dim() * 4) + (tensor.is_contiguous() ? 2 : 0) + (tensor.requires_grad() ? 1 : 0));
+    for (const int64_t size : tensor.sizes()) {
+      add_number(size);
+    }
+  }
+
+  uint64_t form_ = 0;
+  uint64_t numbers_ = 0;
+  bool plain_ = true;
+};
+
+}  // namespace npu::dry_run

@@ -1,0 +1,54 @@
+"""Builds csrc/sim/torch/dry_run, and puts it before the simulator's kernels."""
+
+import ctypes
+from functools import cache
+
+from npu_strategy import _build, _config
+from npu_strategy._backend.parts import torch_part
+from npu_strategy._sim import libraries
+from npu_strategy._sim.checks import findings
+from npu_strategy._sim.checks.operators import dry_run, limits, recorded, wording
+from npu_strategy._sim.checks.operators.judge import Judge
+from npu_strategy.errors import BuildError
+
+
+def parts(*, vendor: bool) -> list[_build.Part]:
+    """What the checks compile on first use."""
+    title = "preflight's operator checks"
+    if not vendor:
+        return [torch_part("recorded-checks", title, ("sim/torch/dry_run/built_in.cpp",))]
+    sources = tuple(f"sim/torch/dry_run/{name}.cpp" for name in ("vendor", "stubs", "patching"))
+    links = (libraries.SIMULATOR,)
+    return [torch_part("dry-run", title, sources, links=links, with_torch_npu=True)]
+
+
+def before_kernels(*, vendor: bool) -> None:
+    """Keep torch_npu's kernels, which the simulator is about to replace."""
+    if library := _library(vendor):
+        library.npu_strategy_keep_kernels()
+
+
+def after_kernels(*, vendor: bool) -> None:
+    limits.start_recording()
+    if not (library := _library(vendor)):
+        return
+    chip = _config.current().sim.chip
+    if vendor:
+        judge, leaves, wholes = Judge(dry_run.findings_of, chip), [], list(dry_run.PAIRED)
+    else:
+        judge, (leaves, wholes) = Judge(recorded.findings_of, chip), recorded.operators()
+        findings.record(wording.without_torch_npu())
+    hook = library.npu_strategy_hook_kernels
+    hook.argtypes = [ctypes.py_object, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_bool]
+    hook.restype = ctypes.c_char_p
+    if failure := hook(judge, " ".join(leaves).encode(), " ".join(wholes).encode(), vendor):
+        findings.record(wording.no_checks(failure.decode()))
+
+
+@cache
+def _library(vendor: bool) -> ctypes.PyDLL | None:
+    try:
+        return ctypes.PyDLL(str(_build.build(*parts(vendor=vendor))))
+    except (BuildError, OSError) as error:
+        findings.record(wording.no_checks(str(error)))
+        return None
