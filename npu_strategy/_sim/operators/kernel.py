@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from npu_strategy import _tree
+from npu_strategy._sim.checks.operators import record_broken_limit
 from npu_strategy._sim.operators.limits import LimitError, ModeError
 
 # These tune a real kernel, or repeat what other arguments say, and change no result.
@@ -37,6 +38,7 @@ def kernel_of(function: Callable[..., Any], schema: torch.FunctionSchema) -> Cal
                         raise ModeError(f"`{name}`")
                 found = _run(function, {k: v for k, v in given.items() if k in supported})
             except LimitError as error:
+                record_broken_limit(schema.name, str(error), given)
                 raise RuntimeError(f"{operator}: {error}. It got {_describe(given)}.") from None
             except ModeError as error:
                 message = f"The simulator does not have {operator} with {error}."

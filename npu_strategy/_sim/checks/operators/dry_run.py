@@ -1,0 +1,91 @@
+"""Turns a dry run of torch_npu's front end into findings."""
+
+import re
+from collections.abc import Iterator
+
+from npu_strategy._config import FIRST_GENERATION
+from npu_strategy._sim.checks.findings import Finding
+from npu_strategy._sim.checks.operators import table, wording
+from npu_strategy._sim.checks.operators.trace import Call, Trace
+
+#: What these keep for the backward pass has another form on Ascend, such as a mask of packed bits.
+#: So torch_npu's backward kernel is tried on its own forward kernel's results, not on the CPU's.
+PAIRED = ("aten::native_dropout",)
+
+_UNKNOWABLE = {
+    "graph_engine": "It runs on CANN's graph engine, whose limits are not known.",
+    "not_dense": "Only plain dense tensors are checked.",
+    "task_queue": "The dry run needs TASK_QUEUE_ENABLE=0, which the job has changed.",
+    "unreached": "The dry run did not get as far as the backward pass.",
+}
+# What torch_npu says when CANN, and so here the simulator, fails it.
+_MISSING_FROM_SIMULATOR = re.compile(
+    r"NPU function error|Failed to find function|not in libopapi|CANN|INTERNAL ASSERT"
+)
+
+
+def has_table(chip: str) -> bool:
+    return chip.startswith("Ascend910B") and chip not in FIRST_GENERATION
+
+
+def findings_of(trace: Trace, chip: str) -> list[Finding]:
+    found = [*_of_calls(trace, chip), *_of_events(trace)]
+    # On hardware the first refusal ends the call.
+    found = [finding for finding in found if finding.severity == "error"][:1] or found
+    return [wording.in_backward(each) for each in found] if "backward" in trace.events else found
+
+
+def _of_calls(trace: Trace, chip: str) -> Iterator[Finding]:
+    if has_table(chip):
+        for call in trace.calls:
+            yield from of_call(trace.operator, call)
+    elif trace.calls or "graph_engine" in trace.events:
+        dtypes = [argument.dtype for call in trace.calls for argument in call.arguments]
+        if chip in FIRST_GENERATION and "bfloat16" in (*trace.dtypes, *dtypes):
+            yield wording.refused_bfloat16(trace.operator, chip)
+        elif trace.calls:
+            yield wording.other_chip(trace.operator, chip)
+
+
+def of_call(operator: str, call: Call) -> Iterator[Finding]:
+    known = table.limits_of(call.function)
+    if not any(limits.checked or limits.documented for limits in known.values()):
+        yield wording.unknown_function(operator, call.function)
+    for position, dtype, rank in call.arguments:
+        if position not in known:
+            continue
+        checked, documented, largest = known[position]
+        if largest is not None and rank > largest:
+            yield wording.refused_rank(operator, call.function, largest)
+        elif dtype is None:
+            yield wording.not_checked(operator, "It has a dtype that the table does not cover.")
+        elif checked and dtype not in checked:
+            yield wording.refused_dtype(operator, call.function, dtype, checked)
+        elif documented and dtype not in documented:
+            yield wording.undocumented_dtype(operator, call.function, dtype, documented)
+
+
+def _of_events(trace: Trace) -> Iterator[Finding]:
+    operator, events = trace.operator, trace.events
+    if is_simulators_choice(operator):
+        yield wording.not_checked(operator, "Ascend has another operator for this attention.")
+    elif "fallback" in events:
+        yield wording.fallback(operator, events["fallback"])
+    elif "to_host" in events:
+        yield wording.hidden_fallback(operator)
+    elif "no_sparse_kernel" in events:
+        yield wording.refused_sparse(operator)
+    elif "failed" in events or _MISSING_FROM_SIMULATOR.search(events.get("raised", "")):
+        said = events.get("failed") or events["raised"]
+        yield wording.not_checked(operator, f"The dry run could not go on: {said}")
+    elif "raised" in events and "guessed" in events:
+        yield wording.not_checked(operator, "It reads values, which a dry run does not have.")
+    elif "raised" in events:
+        yield wording.refused_by_torch_npu(operator, events["raised"])
+    for event in events.keys() & _UNKNOWABLE:
+        yield wording.not_checked(operator, _UNKNOWABLE[event])
+
+
+def is_simulators_choice(operator: str) -> bool:
+    """Attention on a tensor subclass is seen only in parts, which are the CPU's."""
+    return operator.startswith("aten::_scaled_dot_product_flash_attention_for_cpu")

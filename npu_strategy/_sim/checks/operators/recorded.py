@@ -1,0 +1,56 @@
+"""Without torch_npu: looks a call up among the verdicts of earlier dry runs. See verdicts.txt."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from npu_strategy._config import FIRST_GENERATION
+from npu_strategy._sim.checks.findings import Finding
+from npu_strategy._sim.checks.operators import dry_run, table, wording
+from npu_strategy._sim.checks.operators.trace import Argument, Call, Trace
+
+
+def operators() -> tuple[list[str], list[str]]:
+    """Those to look up as they reach the device, and those to look up before autograd."""
+    whole = [name for name, verdicts in _verdicts().items() if "whole" in verdicts]
+    return list(_verdicts()), whole
+
+
+def case_of(trace: Trace) -> str:
+    """What a verdict was recorded for, such as "float32,int64,mean"."""
+    return ",".join([*trace.dtypes, *trace.modes]) or "-"
+
+
+def findings_of(trace: Trace, chip: str) -> list[Finding]:
+    if "backward" in trace.events or "not_dense" in trace.events:
+        return []
+    return [wording.as_recorded(finding) for finding in _look_up(trace, chip)]
+
+
+def _look_up(trace: Trace, chip: str) -> Iterator[Finding]:
+    operator = trace.operator
+    verdicts = _verdicts().get(operator, {})
+    rank = max((rank for _, rank in trace.operands), default=0)
+    outcome, *details = verdicts.get("*") or verdicts.get(case_of(trace)) or [""]
+    # A copy with one side on the device launches nothing, unless that side is strided.
+    launches = operator != "aten::copy_" or len(trace.operands) == 2
+    if outcome == "fallback":
+        yield wording.fallback(operator, details[0] if details else operator)
+    elif chip in FIRST_GENERATION and "bfloat16" in trace.dtypes and launches:
+        yield wording.refused_bfloat16(operator, chip)
+    elif not dry_run.has_table(chip):
+        yield wording.other_chip("all operators", chip)
+    elif outcome == "to_host":
+        yield wording.hidden_fallback(operator)
+    elif outcome:
+        argument = Argument(int(details[0]), details[1], 0)
+        yield from dry_run.of_call(operator, Call(outcome, [argument]))
+    elif "rank>8" in verdicts and rank > 8 and launches:
+        yield wording.refused_rank(operator, verdicts["rank>8"][0], 8)
+
+
+@cache
+def _verdicts() -> dict[str, dict[str, list[str]]]:
+    verdicts: dict[str, dict[str, list[str]]] = {}
+    for name, case, *outcome in table.rows_of("verdicts.txt"):
+        verdicts.setdefault(f"aten::{name}", {})[case] = outcome
+    return verdicts

@@ -1,0 +1,120 @@
+"""Every finding of the operator checks. None holds a size, so that equal ones merge."""
+
+import re
+from dataclasses import replace
+
+from npu_strategy._sim.checks.findings import Finding
+
+_SOURCE = "CANN's source, August 2026"
+_NARROWER = {"float64": "float32", "complex128": "complex64"}
+_STAY = "Each call waits for the device and copies both ways. Keep it out of the training step."
+
+
+def refused_dtype(operator: str, function: str, dtype: str, accepted: list[str]) -> Finding:
+    evidence = f"{_SOURCE}: {function} takes {', '.join(accepted)} there."
+    message = f"{function} refuses {dtype}."
+    return Finding("refused", "error", operator, message, evidence, _cast(dtype, accepted))
+
+
+def undocumented_dtype(operator: str, function: str, dtype: str, accepted: list[str]) -> Finding:
+    evidence = f"CANN's document of {function}, August 2026, lists {', '.join(accepted)} there."
+    message = f"{function} is not documented to take {dtype}."
+    return Finding("refused", "warning", operator, message, evidence, _cast(dtype, accepted))
+
+
+def _cast(dtype: str, accepted: list[str]) -> str:
+    if _NARROWER.get(dtype) in accepted:
+        return f"Cast to {_NARROWER[dtype]} first, or do this step on the CPU."
+    if dtype.startswith("complex"):
+        return "Work on torch.view_as_real of the tensor, or do this step on the CPU."
+    return "Cast to a dtype that it takes, or do this step on the CPU."
+
+
+def refused_rank(operator: str, function: str, largest: int) -> Finding:
+    message = f"{function} refuses a tensor of more than {largest} dimensions."
+    evidence = f"{_SOURCE}: {function} checks the rank."
+    remedy = "Merge dimensions that stay together, or do it in two steps."
+    return Finding("refused", "error", operator, message, evidence, remedy)
+
+
+def refused_bfloat16(operator: str, chip: str) -> Finding:
+    evidence = "Reported from hardware: https://github.com/hiyouga/LlamaFactory/issues/4165"
+    remedy = "Use float16, or a chip of the 910B family such as Ascend910B2."
+    return Finding("refused", "error", operator, f"{chip} has no bfloat16.", evidence, remedy)
+
+
+def refused_by_torch_npu(operator: str, said: str) -> Finding:
+    evidence = "torch_npu's own kernel raised this in a dry run."
+    remedy = "Change the call as the message says, or do this step on the CPU."
+    return Finding("refused", "error", operator, f"torch_npu: {_no_sizes(said)}", evidence, remedy)
+
+
+def refused_sparse(operator: str) -> Finding:
+    message = "torch_npu does not have it for sparse tensors."
+    evidence = "torch_npu registers no sparse kernel for it, and its sparse fallback raises."
+    return Finding("refused", "error", operator, message, evidence, "Use dense tensors.")
+
+
+def broken_limit(operator: str, limit: str, report: str | None) -> Finding:
+    message = f"The call breaks a limit: {_no_sizes(limit)}."
+    if report:
+        evidence = f"Reported from hardware: {report}"
+        remedy = "Expand the mask over the queries, to [B, 1, Sq, Skv]."
+        return Finding("refused", "error", operator, message, evidence, remedy)
+    evidence = "op-plugin's document of the operator, for the 910B family."
+    return Finding("refused", "warning", operator, message, evidence, "Keep to the limit.")
+
+
+def fallback(operator: str, missing: str) -> Finding:
+    evidence = f"torch_npu has no kernel for {missing}, and falls back."
+    return Finding("cpu_fallback", "warning", operator, "It runs on the CPU.", evidence, _STAY)
+
+
+def hidden_fallback(operator: str) -> Finding:
+    message = "torch_npu's kernel copies an operand to the CPU, and gives no warning."
+    evidence = "A dry run of that kernel reached the copy."
+    return Finding("cpu_fallback", "warning", operator, message, evidence, _STAY)
+
+
+def not_checked(operator: str, reason: str) -> Finding:
+    return Finding("not_checked", "note", operator, _no_sizes(reason))
+
+
+def unknown_function(operator: str, function: str) -> Finding:
+    return Finding("not_checked", "note", operator, f"The dtypes of {function} are not known.")
+
+
+def other_chip(operator: str, chip: str) -> Finding:
+    message = f"Dtypes and ranks are known for the 910B family, not for {chip}."
+    return Finding("not_checked", "note", operator, message)
+
+
+def no_checks(failure: str) -> Finding:
+    message = "No operator was checked: the checks do not work with this torch or torch-npu."
+    return Finding("not_checked", "note", "all operators", message, failure)
+
+
+def without_torch_npu() -> Finding:
+    message = (
+        "Without torch-npu, operators are only looked up among recorded CPU fallbacks and "
+        "refusals. A call that is not listed there is not checked."
+    )
+    remedy = (
+        "Install torch-npu, which needs no hardware. Its own kernels are then dry-run on each "
+        "call's real arguments, which adds its own checks and names what stays unchecked."
+    )
+    return Finding("not_checked", "note", "all operators", message, remedy=remedy)
+
+
+def in_backward(finding: Finding) -> Finding:
+    return replace(finding, operator=f"{finding.operator} (backward)")
+
+
+def as_recorded(finding: Finding) -> Finding:
+    return replace(finding, evidence=f"{finding.evidence} Recorded from torch-npu 2.13.0.")
+
+
+def _no_sizes(text: str) -> str:
+    """Numbers that stand alone become N, and a list of them becomes one."""
+    text = re.sub(r"(?<![\w.])-?\d+(\.\d+)?(e[-+]?\d+)?(?![\w-])", "N", text.strip())
+    return re.sub(r"N(, N)+", "...", text)

@@ -1,0 +1,145 @@
+"""Writes verdicts.txt, which the operator checks use without torch_npu, from dry runs of OpInfo.
+
+Run it in the vendor lane, after a change to the checks or to their table:
+
+    PYTHONPATH=.venv/torch-npu .venv/bin/python -m tests.preflight.record_verdicts
+"""
+
+import contextlib
+import os
+import re
+import tempfile
+import warnings
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+CHIP = "Ascend910B2"
+DTYPES = "float32 bfloat16 float16 float64 complex64 complex128 int64 int32 uint8 bool"
+SAMPLES = 3
+HEADER = """\
+# What dry runs of torch-npu {} found on the 910B family, for jobs without torch-npu.
+# tests/preflight/record_verdicts.py writes this file.
+#
+# Columns: the operator, the case and the outcome. A case is the operands' dtypes with any string
+# arguments, "*" for all, or "rank>8". "whole" and "own" have no outcome: torch_npu has a kernel,
+# above or below autograd, so the parts that the simulator runs are not looked up.
+"""
+
+
+def sweep(dtypes):
+    """The traces of PyTorch's samples that run on the simulator, forward and backward."""
+    import torch
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    from npu_strategy._sim.checks.operators.trace import Trace
+    from tests.device import opinfo
+
+    seen, parse = [], Trace.parse
+    Trace.parse = lambda text: seen.append(parse(text)) or seen[-1]
+
+    def traces_of(call, *arguments):
+        seen.clear()
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            call(*arguments)
+            return list(seen)
+        return []
+
+    def in_place(op, sample):
+        moved = sample.transform(lambda x: x.detach().npu() if torch.is_tensor(x) else x)
+        op.inplace_variant(moved.input, *moved.args, **moved.kwargs)
+
+    for dtype in (getattr(torch, name) for name in dtypes):
+        for op in op_db:
+            if dtype not in op.supported_dtypes("cpu") or op.name.startswith("jiterator"):
+                continue
+            gradients = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+            samples = list(op.sample_inputs("cpu", dtype, requires_grad=gradients))
+            for sample in samples[:: -(-len(samples) // SAMPLES) or 1]:
+                yield from traces_of(opinfo._run, op, sample, torch.device("npu:0"))
+                if op.inplace_variant:
+                    yield from traces_of(in_place, op, sample)
+    deep = torch.ones([2] * 9, device="npu").transpose(0, 8)
+    for call in (torch.clone, torch.sum, lambda x: x + x, lambda x: x * x, lambda x: x.half()):
+        yield from traces_of(call, deep)
+
+
+def kernels():
+    """What torch_npu had registered, which the dispatcher keeps under the simulator's kernels."""
+    import torch
+
+    from npu_strategy._sim.checks.operators.dry_run import is_simulators_choice
+
+    for name in torch._C._dispatch_get_all_op_names():
+        if not name.startswith("aten::") or is_simulators_choice(name):
+            continue
+        found = re.findall(r"^(\w+)(?:\[alias\])?(?: \(inactive\))?: (.*)", _dump(name), re.M)
+        keys = {key for key, where in found if not re.search("sim/torch|_sim/|registered at /dev", where)}
+        composite = any(key.startswith("Composite") for key in keys)
+        if "CompositeImplicitAutograd" in keys and keys & {"PrivateUse1", "AutogradPrivateUse1"}:
+            yield name, "whole"
+        elif "PrivateUse1" in keys and composite and "CPU" not in keys:
+            yield name, "own"
+        elif "CPU" in keys and "PrivateUse1" not in keys and not composite:
+            yield name, "* fallback"
+
+
+def _dump(name):
+    import torch
+
+    return torch._C._dispatch_dump(name)
+
+
+def outcome_of(trace):
+    from npu_strategy._sim.checks.operators import dry_run
+
+    for call in trace.calls:
+        for argument in call.arguments:
+            for finding in dry_run.of_call(trace.operator, call._replace(arguments=[argument])):
+                if finding.severity == "error" and argument.rank > 8:
+                    return f"rank>8 {call.function}"
+                if finding.severity == "error" and argument.dtype in finding.message:
+                    return f"{call.function} {argument.position} {argument.dtype}"
+    if missing := trace.events.get("fallback"):
+        return "fallback" if missing == trace.operator else f"fallback {missing}"
+    return "to_host" if "to_host" in trace.events else None
+
+
+def lines_of(traces):
+    from npu_strategy._sim.checks.operators import dry_run, recorded
+
+    lines = set(kernels())
+    outcomes = defaultdict(lambda: defaultdict(set))
+    for trace in traces:
+        if "backward" in trace.events or dry_run.is_simulators_choice(trace.operator):
+            continue
+        outcome = outcome_of(trace)
+        if outcome and outcome.startswith("rank>8"):
+            lines.add((trace.operator, outcome))
+        # CANN returns early for empty tensors, so they say nothing of a dtype.
+        elif outcome or any(call.arguments for call in trace.calls):
+            outcomes[trace.operator][recorded.case_of(trace)].add(outcome)
+    for name, cases in outcomes.items():
+        first, *others = set().union(*cases.values())
+        if not others and first and first.startswith("fallback"):
+            lines.add((name, f"* {first}"))
+            continue
+        # Where samples disagree, the outcome turns on more than the case says.
+        lines.update((name, f"{case} {min(of)}") for case, of in cases.items() if len(of) == 1 and all(of))
+    return sorted(f"{name.removeprefix('aten::')} {rest}\n" for name, rest in lines if name.startswith("aten::"))
+
+
+def write(traces):
+    from npu_strategy._sim.checks import operators
+
+    text = HEADER.format(version("torch-npu")) + "".join(lines_of(traces))
+    Path(operators.__file__).with_name("verdicts.txt").write_text(text)
+
+
+if __name__ == "__main__":
+    import npu_strategy
+
+    with tempfile.TemporaryDirectory() as directory:
+        os.environ.update(NPU_STRATEGY_PREFLIGHT=directory, TASK_QUEUE_ENABLE="0")
+        npu_strategy.configure("sim")
+        write(list(sweep(DTYPES.split())))
