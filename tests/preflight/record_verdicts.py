@@ -60,7 +60,7 @@ def sweep(dtypes):
                 if op.inplace_variant:
                     yield from traces_of(in_place, op, sample)
     deep = torch.ones([2] * 9, device="npu").transpose(0, 8)
-    for call in (torch.clone, torch.sum, lambda x: x + x, lambda x: x * x, lambda x: x.half()):
+    for call in (torch.clone, torch.Tensor.contiguous, torch.sum, lambda x: x + x, lambda x: x * x, lambda x: x.half()):
         yield from traces_of(call, deep)
 
 

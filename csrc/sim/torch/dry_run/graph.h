@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
+#include <unordered_set>
 #include <vector>
 
 #include "sim/torch/dry_run/arguments.h"
@@ -26,19 +27,21 @@ class NewNodes {
 
   // The first of them makes the first result.
   std::vector<Node*> behind(Arguments results) const {
+    if (older_.empty()) {
+      return {};
+    }
     std::vector<Node*> nodes;
+    std::unordered_set<const Node*> seen;
     const uint64_t end = at::sequence_number::peek();
     // Each thread numbers its own nodes, so the inputs' nodes may fall in the range too.
     const auto consider = [&](Node* node) {
       if (node != nullptr && node->sequence_nr() >= first_ && node->sequence_nr() < end &&
-          std::ranges::count(older_, node) == 0 && std::ranges::count(nodes, node) == 0) {
+          std::ranges::count(older_, node) == 0 && seen.insert(node).second) {
         nodes.push_back(node);
       }
     };
-    if (!older_.empty()) {
-      for_each_tensor(results, [&](const at::Tensor& tensor) { consider(tensor.grad_fn().get()); });
-    }
-    for (size_t index = 0; index < nodes.size(); ++index) {  // NOLINT(modernize-loop-convert)
+    for_each_tensor(results, [&](const at::Tensor& tensor) { consider(tensor.grad_fn().get()); });
+    for (size_t index = 0; index < nodes.size(); ++index) {
       for (const torch::autograd::Edge& edge : nodes[index]->next_edges()) {
         consider(edge.function.get());
       }

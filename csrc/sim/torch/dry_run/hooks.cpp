@@ -179,11 +179,10 @@ std::vector<Site>& kept_sites() {
 }
 
 bool has_kernel(const c10::OperatorHandle& op, DispatchKey key) {
-  return std::ranges::any_of(
-      std::array{key, DispatchKey::CompositeImplicitAutograd,
-                 DispatchKey::CompositeExplicitAutograd,
-                 DispatchKey::CompositeExplicitAutogradNonFunctional},
-      [&](DispatchKey alias) { return op.hasKernelForDispatchKey(alias); });
+  return std::ranges::any_of(std::array{key, DispatchKey::CompositeImplicitAutograd,
+                                        DispatchKey::CompositeExplicitAutograd,
+                                        DispatchKey::CompositeExplicitAutogradNonFunctional},
+                             [&](DispatchKey alias) { return op.hasKernelForDispatchKey(alias); });
 }
 
 void keep_kernels() {

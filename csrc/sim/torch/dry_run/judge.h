@@ -16,9 +16,7 @@ class Judge {
   // It needs the GIL.
   void appoint(PyObject* judge) { judge_ = Py_NewRef(judge); }
 
-  Verdict judge(const std::string& trace) const {
-    return call("judge", "y", trace.c_str());
-  }
+  Verdict judge(const std::string& trace) const { return call("judge", "y", trace.c_str()); }
 
   void report(Verdict verdict) const {
     if (verdict != kClean) {

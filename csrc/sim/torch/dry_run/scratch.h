@@ -56,10 +56,14 @@ class NoMemory {
     if (running == nullptr) {
       return originals_[Which].load()(allocator, bytes);
     }
-    // No process maps this address, so the simulator refuses any copy that names it.
-    constexpr uintptr_t kNowhere = uintptr_t{1} << 54;
+    // No process maps these addresses. They are apart, since torch_npu looks for overlaps.
+    constexpr uintptr_t kNowhere = uintptr_t{1} << 60;
+    constexpr uintptr_t kAlignment = 512;
+    thread_local uintptr_t used = 0;
+    const uintptr_t address = kNowhere + used;
+    used = (used + (((bytes / kAlignment) + 1) * kAlignment)) % kNowhere;
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    return {reinterpret_cast<void*>(bytes == 0 ? 0 : kNowhere),
+    return {reinterpret_cast<void*>(bytes == 0 ? 0 : address),
             c10::impl::getDeviceGuardImpl(c10::DeviceType::PrivateUse1)->getDevice()};
   }
 

@@ -37,7 +37,8 @@ using TensorList = std::vector<const void*>;
 
 template <typename Function>
 Function* simulated(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+  static void* const library = dlopen("libascendcl.so", RTLD_LAZY | RTLD_NOLOAD);
+  return reinterpret_cast<Function*>(dlsym(library, name));
 }
 
 void* create_tensor(const int64_t* sizes, uint64_t rank, int dtype, const int64_t* strides,
@@ -209,9 +210,32 @@ void* describe_for_graph_engine(int dtype, int rank, const int64_t* sizes, int f
   return describe(dtype, rank, sizes, format);
 }
 
+// Some kernels copy past the dispatcher. The host reads zeros from tensors without memory.
+int copy_nothing(void* to, size_t bytes, int kind) {
+  constexpr int kToHost = 2;  // ACL_MEMCPY_DEVICE_TO_HOST
+  if (kind == kToHost) {
+    running->add("guessed");
+    std::fill_n(static_cast<char*>(to), bytes, 0);
+  }
+  return 0;
+}
+
+int copy_now(void* to, size_t room, const void* from, size_t bytes, int kind) {
+  static auto* const copy = simulated<decltype(copy_now)>("aclrtMemcpy");
+  return running != nullptr ? copy_nothing(to, bytes, kind) : copy(to, room, from, bytes, kind);
+}
+
+int copy_later(void* to, size_t room, const void* from, size_t bytes, int kind, void* stream) {
+  static auto* const copy = simulated<decltype(copy_later)>("aclrtMemcpyAsync");
+  return running != nullptr ? copy_nothing(to, bytes, kind)
+                            : copy(to, room, from, bytes, kind, stream);
+}
+
 }  // namespace
 
 void install_stubs(const void* torch_npu) {
+  redirect_import(torch_npu, "aclrtMemcpy", reinterpret_cast<void*>(&copy_now));
+  redirect_import(torch_npu, "aclrtMemcpyAsync", reinterpret_cast<void*>(&copy_later));
   redirect_import(torch_npu, "aclCreateTensorDesc",
                   reinterpret_cast<void*>(&describe_for_graph_engine));
   redirect_import(torch_npu, "dlsym", reinterpret_cast<void*>(&find_symbol));

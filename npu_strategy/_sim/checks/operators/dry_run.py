@@ -8,9 +8,13 @@ from npu_strategy._sim.checks.findings import Finding
 from npu_strategy._sim.checks.operators import table, wording
 from npu_strategy._sim.checks.operators.trace import Call, Trace
 
-#: What these keep for the backward pass has another form on Ascend, such as a mask of packed bits.
-#: So torch_npu's backward kernel is tried on its own forward kernel's results, not on the CPU's.
-PAIRED = ("aten::native_dropout",)
+# What these keep for the backward pass has another form on Ascend, such as a mask of packed bits.
+# So torch_npu's backward kernel is tried on its own forward kernel's results, not on the CPU's.
+_PAIRED = ("aten::native_dropout",)
+# torch_npu's fallback starts with this. It really runs for the operators of other libraries.
+_TO_CPU = "aten::_to_cpu"
+#: Operators to check before autograd, beside those whose derivatives the simulator replaces.
+WHOLE = (*_PAIRED, _TO_CPU)
 
 _UNKNOWABLE = {
     "graph_engine": "It runs on CANN's graph engine, whose limits are not known.",
@@ -29,6 +33,8 @@ def has_table(chip: str) -> bool:
 
 
 def findings_of(trace: Trace, chip: str) -> list[Finding]:
+    if trace.operator == _TO_CPU:
+        return [wording.fallback("an operator of another library", "it")]
     found = [*_of_calls(trace, chip), *_of_events(trace)]
     # On hardware the first refusal ends the call.
     found = [finding for finding in found if finding.severity == "error"][:1] or found

@@ -5,7 +5,6 @@ from functools import cache
 
 from npu_strategy import _build, _config
 from npu_strategy._backend.parts import torch_part
-from npu_strategy._sim import libraries
 from npu_strategy._sim.checks import findings
 from npu_strategy._sim.checks.operators import dry_run, limits, recorded, wording
 from npu_strategy._sim.checks.operators.judge import Judge
@@ -18,8 +17,7 @@ def parts(*, vendor: bool) -> list[_build.Part]:
     if not vendor:
         return [torch_part("recorded-checks", title, ("sim/torch/dry_run/built_in.cpp",))]
     sources = tuple(f"sim/torch/dry_run/{name}.cpp" for name in ("vendor", "stubs", "patching"))
-    links = (libraries.SIMULATOR,)
-    return [torch_part("dry-run", title, sources, links=links, with_torch_npu=True)]
+    return [torch_part("dry-run", title, sources, with_torch_npu=True)]
 
 
 def before_kernels(*, vendor: bool) -> None:
@@ -34,7 +32,7 @@ def after_kernels(*, vendor: bool) -> None:
         return
     chip = _config.current().sim.chip
     if vendor:
-        judge, leaves, wholes = Judge(dry_run.findings_of, chip), [], list(dry_run.PAIRED)
+        judge, leaves, wholes = Judge(dry_run.findings_of, chip), [], list(dry_run.WHOLE)
     else:
         judge, (leaves, wholes) = Judge(recorded.findings_of, chip), recorded.operators()
         findings.record(wording.without_torch_npu())
