@@ -14,8 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from npu_strategy._sim.checks import findings
 
 
-def ones(*shape, dtype=torch.float32, **options):
-    return torch.ones(shape, dtype=dtype).to("npu").requires_grad_(**options or {"requires_grad": False})
+def ones(*shape, dtype=torch.float32, requires_grad=False):
+    return torch.ones(shape, dtype=dtype).to("npu").requires_grad_(requires_grad)
 
 
 def indices(*values):
@@ -68,6 +68,22 @@ def dropout_backward():
     (F.dropout(x) + torch.native_dropout(x, 0.5, True)[0]).sum().backward()
 
 
+def pooling_backward():
+    F.max_pool2d(ones(1, 1, 4, 4, requires_grad=True), 2).sum().backward()
+
+
+def matmul_backward():
+    weight = ones(3, 2, dtype=torch.float64, requires_grad=True)
+    (ones(2, 2, 3, dtype=torch.float64) @ weight).backward(ones(2, 2, 2, dtype=torch.float64))
+
+
+def operator_of_another_library():
+    library = torch.library.Library("another", "DEF")
+    library.define("twice(Tensor x) -> Tensor")
+    library.impl("twice", lambda x: 2 * x, "CPU")
+    torch.ops.another.twice(ones(2))
+
+
 CALLS = {
     "repeat_interleave": lambda: ones(2, 3, dtype=torch.float64).repeat_interleave(2, dim=1),
     "repeat_interleave float32": lambda: ones(2, 3).repeat_interleave(2, dim=1),
@@ -92,6 +108,14 @@ CALLS = {
     "embedding_bag backward": embedding_bag_backward,
     "attention backward": attention_backward,
     "dropout backward": dropout_backward,
+    "pooling backward": pooling_backward,
+    "matmul backward": matmul_backward,
+    "another library": operator_of_another_library,
+    "expm1": lambda: ones(2, dtype=torch.float64).expm1(),
+    "randint": lambda: torch.randint(9, (2,), dtype=torch.uint64, device="npu"),
+    "cast from float8": lambda: ones(2, dtype=torch.float8_e4m3fn).bfloat16(),
+    "variances": lambda: [ones(4).var(correction=number) for number in (2.0, 2.5, 3.0)],
+    "graph engine": lambda: torch.linalg.vector_norm(ones(4), 3.5),
     "another thread": on_another_thread,
     "five calls": lambda: [ones(size).digamma() for size in (1, 2, 2, 2, 3)],
     "wrong on any device": wrong_on_any_device,

@@ -28,6 +28,7 @@ def alarms(result):
     ("case", "operator", "words"),
     [
         ("repeat_interleave", "aten::repeat_interleave.self_int", "refuses float64"),
+        ("expm1", "aten::expm1", "aclnnExpm1 refuses float64"),
         ("index", "aten::index.Tensor", "aclnnIndex refuses complex64"),
         ("cat complex128", "aten::cat", "aclnnCat refuses complex128"),
         ("copy of rank 9", "aten::contiguous", "more than 8 dimensions"),
@@ -77,14 +78,16 @@ def test_what_runs_on_the_cpu_is_a_warning(results, case, operator):
         # The simulator's backward pass is not Ascend's.
         "attention backward",
         "dropout backward",
+        "pooling backward",
     ],
 )
 def test_what_ascend_runs_is_left_clean(results, case):
     assert alarms(results[case]) == []
 
 
-def test_a_limit_that_only_a_document_states_is_a_warning(results):
-    (finding,) = alarms(results["mask of another shape"])
+@pytest.mark.parametrize("case", ["mask of another shape", "cast from float8"])
+def test_a_refusal_without_hard_evidence_is_a_warning(results, case):
+    (finding,) = alarms(results[case])
     assert (finding["kind"], finding["severity"]) == ("refused", "warning")
 
 
@@ -130,6 +133,21 @@ def test_one_note_says_what_torch_npu_would_add(results):
 @needs_torch_npu
 def test_the_dry_run_starts(results):
     assert results["start"]["found"] == []
+
+
+@needs_torch_npu
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("randint", [("refused", "aten::random_.from", 1)]),
+        ("matmul backward", [("refused", "aten::matmul", 1), ("refused", "aten::matmul (backward)", 1)]),
+        ("variances", [("cpu_fallback", "aten::var.correction", 1)]),
+        ("another library", [("cpu_fallback", "an operator without an Ascend kernel", 1)]),
+        ("graph engine", [("not_checked", "aten::linalg_vector_norm", 1)]),
+    ],
+)
+def test_what_only_the_dry_run_finds(results, case, expected):
+    assert [(f["kind"], f["operator"], f["count"]) for f in results[case]["found"]] == expected
 
 
 @pytest.mark.no_device

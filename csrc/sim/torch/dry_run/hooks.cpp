@@ -91,7 +91,7 @@ class SimulatorNode final : public torch::autograd::FunctionPreHook {
   Verdict verdict_;
 };
 
-// Each is written as dtype:rank, and a string as it is.
+// A tensor on the device is written as dtype:rank, and a string as it is.
 std::string describe(Arguments arguments) {
   std::ostringstream text;
   for_each_tensor(arguments, [&](const at::Tensor& tensor) {
@@ -135,12 +135,15 @@ class Hook final : public c10::OperatorKernel {
     const std::optional<Verdicts> known = memory.find(signature);
     const Verdicts verdicts = known ? *known : decide(signature, arguments);
     const NewNodes nodes(site_.is_whole() ? arguments : Arguments());
+    // A call that raises below is wrong on any device, and needs no finding. But Ascend's own
+    // operators also raise where the simulator lacks them.
+    const bool always = op.operator_name().getNamespace() == "npu";
+    judge.report(always ? verdicts.forward : kClean);
     {
       const InSimulator scope;
       ours_.callBoxed(op, keys, stack);
     }
-    // A call that has raised here is wrong on any device, and needs no finding.
-    judge.report(verdicts.forward);
+    judge.report(always ? kClean : verdicts.forward);
     Verdict backward = verdicts.backward;
     for (Node* node : nodes.behind(torch::jit::last(*stack, op.schema().returns().size()))) {
       node->add_pre_hook(std::make_unique<SimulatorNode>(std::exchange(backward, kClean)));

@@ -4,6 +4,7 @@
 #include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 
+#include <cmath>
 #include <functional>
 #include <string_view>
 
@@ -25,12 +26,14 @@ class Signature {
   }
 
   uint64_t exact() const { return mix(form_, numbers_); }
-  // Leaves out sizes and integers.
+  // Leaves out sizes.
   uint64_t form() const { return form_; }
   // False for subclasses, torch.func's wrappers and what torch.compile traces with.
   bool is_plain() const { return plain_; }
 
  private:
+  static constexpr int64_t kSmall = 32;
+
   static uint64_t mix(uint64_t state, uint64_t word) {
     constexpr uint64_t kOdd = 0x9E37'79B9'7F4A'7C15;
     state = (state ^ word) * kOdd;
@@ -40,23 +43,30 @@ class Signature {
   void add(uint64_t word) { form_ = mix(form_, word); }
   void add_number(int64_t number) { numbers_ = mix(numbers_, number); }
 
-  void add_value(const c10::IValue& value) {
+  // Rates change at each step. Front ends single out only signs, whole numbers and infinities.
+  void add_real(double value) {
+    const bool singled_out =
+        std::isinf(value) || (value == std::trunc(value) && std::abs(value) <= kSmall);
+    add(singled_out ? std::hash<double>()(value) : (value < 0 ? 4 : 5));
+  }
+
+  void add_value(const c10::IValue& value, bool in_list = false) {
     if (value.isTensor() && value.toTensor().defined()) {
       add_tensor(value.toTensor());
     } else if (value.isInt()) {
-      add(1);
+      // An axis, an order or a dtype may choose a path. Lists and large numbers are sizes.
+      add(in_list || value.toInt() < -kSmall || value.toInt() > kSmall ? 1 : value.toInt() + 256);
       add_number(value.toInt());
     } else if (value.isBool()) {
       add(2 + static_cast<int>(value.toBool()));
     } else if (value.isDouble()) {
-      // Rates change at each step, and front ends single out only these two values.
-      add(value.toDouble() == 0 ? 4 : (value.toDouble() == 1 ? 5 : 6));
+      add_real(value.toDouble());
     } else if (value.isString()) {
       add(std::hash<std::string>()(value.toStringRef()));
     } else if (value.isList()) {
       add(value.toListRef().size() + 16);
       for (const c10::IValue& element : value.toListRef()) {
-        add_value(element);
+        add_value(element, /*in_list=*/true);
       }
     } else {
       plain_ = plain_ && !value.isSymInt() && !value.isSymFloat() && !value.isSymBool();

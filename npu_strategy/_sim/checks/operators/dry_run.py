@@ -10,7 +10,13 @@ from npu_strategy._sim.checks.operators.trace import Call, Trace
 
 # What these keep for the backward pass has another form on Ascend, such as a mask of packed bits.
 # So torch_npu's backward kernel is tried on its own forward kernel's results, not on the CPU's.
-_PAIRED = ("aten::native_dropout",)
+_PAIRED = (
+    "aten::adaptive_max_pool2d",
+    "aten::adaptive_max_pool3d",
+    "aten::max_pool2d_with_indices",
+    "aten::max_pool3d_with_indices",
+    "aten::native_dropout",
+)
 # torch_npu's fallback starts with this. It really runs for the operators of other libraries.
 _TO_CPU = "aten::_to_cpu"
 #: Operators to check before autograd, beside those whose derivatives the simulator replaces.
@@ -34,7 +40,7 @@ def has_table(chip: str) -> bool:
 
 def findings_of(trace: Trace, chip: str) -> list[Finding]:
     if trace.operator == _TO_CPU:
-        return [wording.fallback("an operator of another library", "it")]
+        return [wording.unnamed_fallback()]
     found = [*_of_calls(trace, chip), *_of_events(trace)]
     # On hardware the first refusal ends the call.
     found = [finding for finding in found if finding.severity == "error"][:1] or found
@@ -45,12 +51,19 @@ def _of_calls(trace: Trace, chip: str) -> Iterator[Finding]:
     if has_table(chip):
         for call in trace.calls:
             yield from of_call(trace.operator, call)
+        if casts_float8(trace):
+            yield wording.float8_cast(trace.operator)
     elif trace.calls or "graph_engine" in trace.events:
         dtypes = [argument.dtype for call in trace.calls for argument in call.arguments]
         if chip in FIRST_GENERATION and "bfloat16" in (*trace.dtypes, *dtypes):
             yield wording.refused_bfloat16(trace.operator, chip)
         elif trace.calls:
             yield wording.other_chip(trace.operator, chip)
+
+
+def casts_float8(trace: Trace) -> bool:
+    dtypes = trace.dtypes if trace.operator == "aten::copy_" else []
+    return len(dtypes) == 2 and any(dtype.startswith("float8") for dtype in dtypes)
 
 
 def of_call(operator: str, call: Call) -> Iterator[Finding]:

@@ -39,6 +39,8 @@ def _look_up(trace: Trace, chip: str) -> Iterator[Finding]:
         yield wording.refused_bfloat16(operator, chip)
     elif not dry_run.has_table(chip):
         yield wording.other_chip("all operators", chip)
+    elif dry_run.casts_float8(trace):
+        yield wording.float8_cast(operator)
     elif outcome == "to_host":
         yield wording.hidden_fallback(operator)
     elif outcome:

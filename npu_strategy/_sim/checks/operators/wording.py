@@ -43,6 +43,15 @@ def refused_bfloat16(operator: str, chip: str) -> Finding:
     return Finding("refused", "error", operator, f"{chip} has no bfloat16.", evidence, remedy)
 
 
+def float8_cast(operator: str) -> Finding:
+    message = "The 910B family does not seem to convert to or from float8."
+    evidence = (
+        "aclnnCast refuses float8, and a copy of a float8 model failed on a chip not named: "
+        "https://github.com/Ascend/pytorch/issues/100"
+    )
+    return Finding("refused", "warning", operator, message, evidence, "Convert it on the CPU.")
+
+
 def refused_by_torch_npu(operator: str, said: str) -> Finding:
     evidence = "torch_npu's own kernel raised this in a dry run."
     remedy = "Change the call as the message says, or do this step on the CPU."
@@ -67,6 +76,12 @@ def broken_limit(operator: str, limit: str, report: str | None) -> Finding:
 
 def fallback(operator: str, missing: str) -> Finding:
     evidence = f"torch_npu has no kernel for {missing}, and falls back."
+    return Finding("cpu_fallback", "warning", operator, "It runs on the CPU.", evidence, _STAY)
+
+
+def unnamed_fallback() -> Finding:
+    operator = "an operator without an Ascend kernel"
+    evidence = "torch_npu's fallback ran. Its own warning names the operator."
     return Finding("cpu_fallback", "warning", operator, "It runs on the CPU.", evidence, _STAY)
 
 
