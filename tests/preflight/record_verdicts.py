@@ -68,10 +68,10 @@ def kernels():
     """What torch_npu had registered, which the dispatcher keeps under the simulator's kernels."""
     import torch
 
-    from npu_strategy._sim.checks.operators.dry_run import is_simulators_choice
+    from npu_strategy._sim.checks.operators.dry_run import EXEMPT
 
     for name in torch._C._dispatch_get_all_op_names():
-        if not name.startswith("aten::") or is_simulators_choice(name):
+        if not name.startswith("aten::") or name in EXEMPT:
             continue
         found = re.findall(r"^(\w+)(?:\[alias\])?(?: \(inactive\))?: (.*)", _dump(name), re.M)
         keys = {key for key, where in found if not re.search("sim/torch|_sim/|registered at /dev", where)}
@@ -111,7 +111,7 @@ def lines_of(traces):
     lines = set(kernels())
     outcomes = defaultdict(lambda: defaultdict(set))
     for trace in traces:
-        if "backward" in trace.events or dry_run.is_simulators_choice(trace.operator):
+        if "backward" in trace.events or trace.operator in dry_run.EXEMPT:
             continue
         outcome = outcome_of(trace)
         if outcome and outcome.startswith("rank>8"):

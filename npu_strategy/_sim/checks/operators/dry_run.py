@@ -21,6 +21,12 @@ _PAIRED = (
 _TO_CPU = "aten::_to_cpu"
 #: Operators to check before autograd, beside those whose derivatives the simulator replaces.
 WHOLE = (*_PAIRED, _TO_CPU)
+#: Parts in the CPU's form. They are seen alone under torch.compile and tensor subclasses.
+EXEMPT = (
+    *(f"{name}_backward" for name in _PAIRED),
+    "aten::_scaled_dot_product_flash_attention_for_cpu",
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward",
+)
 
 _UNKNOWABLE = {
     "graph_engine": "It runs on CANN's graph engine, whose limits are not known.",
@@ -41,6 +47,8 @@ def has_table(chip: str) -> bool:
 def findings_of(trace: Trace, chip: str) -> list[Finding]:
     if trace.operator == _TO_CPU:
         return [wording.unnamed_fallback()]
+    if trace.operator in EXEMPT:
+        return [wording.not_checked(trace.operator, "On Ascend it would get other operands.")]
     found = [*_of_calls(trace, chip), *_of_events(trace)]
     # On hardware the first refusal ends the call.
     found = [finding for finding in found if finding.severity == "error"][:1] or found
@@ -86,9 +94,7 @@ def of_call(operator: str, call: Call) -> Iterator[Finding]:
 
 def _of_events(trace: Trace) -> Iterator[Finding]:
     operator, events = trace.operator, trace.events
-    if is_simulators_choice(operator):
-        yield wording.not_checked(operator, "Ascend has another operator for this attention.")
-    elif "fallback" in events:
+    if "fallback" in events:
         yield wording.fallback(operator, events["fallback"])
     elif "to_host" in events:
         yield wording.hidden_fallback(operator)
@@ -103,8 +109,3 @@ def _of_events(trace: Trace) -> Iterator[Finding]:
         yield wording.refused_by_torch_npu(operator, events["raised"])
     for event in events.keys() & _UNKNOWABLE:
         yield wording.not_checked(operator, _UNKNOWABLE[event])
-
-
-def is_simulators_choice(operator: str) -> bool:
-    """Attention on a tensor subclass is seen only in parts, which are the CPU's."""
-    return operator.startswith("aten::_scaled_dot_product_flash_attention_for_cpu")
