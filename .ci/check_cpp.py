@@ -15,6 +15,7 @@ from npu_strategy._backend.parts import allocator_shim
 from npu_strategy._build.compiler import compile_flags
 from npu_strategy._build.part import SOURCE_ROOT
 from npu_strategy._sim import libraries
+from npu_strategy._sim.checks import operators
 from npu_strategy.fusion import vm
 
 DATABASE = Path(__file__).parents[1] / "build/native/compile_commands.json"
@@ -24,7 +25,8 @@ STRESS = Path(__file__).parents[1] / "tests/stress.cpp"
 def translation_units() -> dict[Path, list[str]]:
     units = {}
     simulated = (libraries.builtin_device(), libraries.process_group(), libraries.vendor_kernels())
-    for part in (*simulated, allocator_shim(), vm.part()):
+    checks = (*operators.parts(vendor=True), *operators.parts(vendor=False))
+    for part in (*simulated, *checks, allocator_shim(), vm.part()):
         units |= {SOURCE_ROOT / source: compile_flags(part) for source in part.sources}
     for entry in json.loads(DATABASE.read_text()):
         words = shlex.split(entry["command"])

@@ -84,6 +84,16 @@ def operator_of_another_library():
     torch.ops.another.twice(ones(2))
 
 
+def gather_across_devices():
+    """torch_npu pads what it gathers with a real aclnn function, which must not be a stub here."""
+    torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    gathered = [ones(3, dtype=torch.int64)]
+    torch.distributed.all_gather(gathered, indices(4, 5, 6).to("npu:1").to("npu:0"))
+    values = gathered[0].tolist()
+    torch.distributed.destroy_process_group()
+    return {"gathered": values}
+
+
 CALLS = {
     "repeat_interleave": lambda: ones(2, 3, dtype=torch.float64).repeat_interleave(2, dim=1),
     "repeat_interleave float32": lambda: ones(2, 3).repeat_interleave(2, dim=1),
@@ -116,6 +126,7 @@ CALLS = {
     "cast from float8": lambda: ones(2, dtype=torch.float8_e4m3fn).bfloat16(),
     "variances": lambda: [ones(4).var(correction=number) for number in (2.0, 2.5, 3.0)],
     "graph engine": lambda: torch.linalg.vector_norm(ones(4), 3.5),
+    "gather": gather_across_devices,
     "another thread": on_another_thread,
     "five calls": lambda: [ones(size).digamma() for size in (1, 2, 2, 2, 3)],
     "wrong on any device": wrong_on_any_device,

@@ -91,6 +91,10 @@ def test_a_refusal_without_hard_evidence_is_a_warning(results, case):
     assert (finding["kind"], finding["severity"]) == ("refused", "warning")
 
 
+def test_transfers_and_collectives_still_move_data(results):
+    assert results["gather"] == {"value": {"gathered": [4, 5, 6]}, "found": []}
+
+
 def test_each_call_counts_towards_one_finding(results):
     assert [finding["count"] for finding in results["five calls"]["found"]] == [5]
 

@@ -5,6 +5,7 @@
 
 #include <torch/library.h>
 
+#include <iterator>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -188,6 +189,13 @@ bool has_kernel(const c10::OperatorHandle& op, DispatchKey key) {
                              [&](DispatchKey alias) { return op.hasKernelForDispatchKey(alias); });
 }
 
+// A composite that got a kernel for the device alone would lose its derivative.
+bool is_leaf(const Site& site) {
+  return !site.is_whole() &&
+         (site.op.hasKernelForDispatchKey(site.key) ||
+          !site.op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd));
+}
+
 void keep_kernels() {
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const auto op = c10::Dispatcher::singleton().findSchema(name);
@@ -220,7 +228,7 @@ void install_hooks(const std::set<std::string>& leaves, const std::set<std::stri
     const c10::KernelFunction ours = computed_kernel(site.op, site.key);
     const std::string name = c10::toString(site.op.operator_name());
     const bool named = site.key != DispatchKey::SparsePrivateUse1 &&
-                       (wholes.contains(name) || (!site.is_whole() && leaves.contains(name)));
+                       (wholes.contains(name) || (is_leaf(site) && leaves.contains(name)));
     if (ours.isValid() && !ours.isFallthrough() &&
         (named || (replaced && !ours._equalsBoxedAndUnboxed(site.theirs)))) {
       chosen.emplace_back(site, ours);
