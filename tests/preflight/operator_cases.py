@@ -42,7 +42,9 @@ def scatter_reduce(how):
 
 
 def embedding_bag_backward():
-    F.embedding_bag(indices(0, 1, 2), ones(4, 3, requires_grad=True), indices(0, 1)).sum().backward()
+    F.embedding_bag(
+        indices(0, 1, 2), ones(4, 3, requires_grad=True), indices(0, 1)
+    ).sum().backward()
 
 
 def on_another_thread():
@@ -86,7 +88,9 @@ def operator_of_another_library():
 
 def gather_across_devices():
     """torch_npu pads what it gathers with a real aclnn function, which must not be a stub here."""
-    torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(
+        "hccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
     gathered = [ones(3, dtype=torch.int64)]
     torch.distributed.all_gather(gathered, indices(4, 5, 6).to("npu:1").to("npu:0"))
     values = gathered[0].tolist()
@@ -150,8 +154,11 @@ def resnet():
     from transformers import ResNetConfig, ResNetForImageClassification
 
     config = ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], num_labels=3)
-    return ResNetForImageClassification(config), lambda model, dtype: (
-        model(torch.randn(2, 3, 32, 32, device="npu", dtype=dtype), labels=indices(0, 2)).loss
+    return (
+        ResNetForImageClassification(config),
+        lambda model, dtype: (
+            model(torch.randn(2, 3, 32, 32, device="npu", dtype=dtype), labels=indices(0, 2)).loss
+        ),
     )
 
 
@@ -215,12 +222,19 @@ def observables():
         loss = checkpoint(model, batch, use_reentrant=False).square().mean()
         loss.backward()
         optimizer.step()
-        values += [loss, torch.rand(2, device="npu", generator=own), torch.randperm(5, device="npu")]
+        values += [
+            loss,
+            torch.rand(2, device="npu", generator=own),
+            torch.randperm(5, device="npu"),
+        ]
     written = ones(4).scatter_reduce_(0, indices(0, 0), ones(2) * 3, "mean").lgamma_()
     values += [written, written.nonzero(), torch.rand(2), *model.parameters()]
     statistics = torch.npu.memory_stats()
     return {
-        "values": [value.double().sum().item() if value.is_cpu else value.cpu().double().sum().item() for value in values],
+        "values": [
+            value.double().sum().item() if value.is_cpu else value.cpu().double().sum().item()
+            for value in values
+        ],
         "version": written._version,
         "generator": torch.npu.get_rng_state().tolist(),
         "memory": {k: v for k, v in statistics.items() if k.startswith(("alloc", "reserved"))},

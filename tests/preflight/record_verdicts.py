@@ -40,7 +40,8 @@ def sweep(dtypes):
 
     def traces_of(call, *arguments):
         seen.clear()
-        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             call(*arguments)
             return list(seen)
         return []
@@ -60,7 +61,14 @@ def sweep(dtypes):
                 if op.inplace_variant:
                     yield from traces_of(in_place, op, sample)
     deep = torch.ones([2] * 9, device="npu").transpose(0, 8)
-    for call in (torch.clone, torch.Tensor.contiguous, torch.sum, lambda x: x + x, lambda x: x * x, lambda x: x.half()):
+    for call in (
+        torch.clone,
+        torch.Tensor.contiguous,
+        torch.sum,
+        lambda x: x + x,
+        lambda x: x * x,
+        lambda x: x.half(),
+    ):
         yield from traces_of(call, deep)
 
 
@@ -73,8 +81,14 @@ def kernels():
     for name in torch._C._dispatch_get_all_op_names():
         if not name.startswith("aten::") or name in EXEMPT:
             continue
-        found = re.findall(r"^(\w+)(?:\[alias\])?(?: \(inactive\))?: (.*)", _dump(name), re.M)
-        keys = {key for key, where in found if not re.search("sim/torch|_sim/|registered at /dev", where)}
+        dump = torch._C._dispatch_dump(name)
+        found = re.findall(r"^(\w+)(?:\[alias\])?(?: \(inactive\))?: (.*)", dump, re.M)
+        # What Python registers, as the simulator does, is said to come from /dev/null.
+        keys = {
+            key
+            for key, where in found
+            if not re.search("sim/torch|_sim/|registered at /dev", where)
+        }
         composite = any(key.startswith("Composite") for key in keys)
         if "CompositeImplicitAutograd" in keys and keys & {"PrivateUse1", "AutogradPrivateUse1"}:
             yield name, "whole"
@@ -82,12 +96,6 @@ def kernels():
             yield name, "own"
         elif "CPU" in keys and "PrivateUse1" not in keys and not composite:
             yield name, "* fallback"
-
-
-def _dump(name):
-    import torch
-
-    return torch._C._dispatch_dump(name)
 
 
 def outcome_of(trace):
@@ -124,9 +132,16 @@ def lines_of(traces):
         if not others and first and first.startswith("fallback"):
             lines.add((name, f"* {first}"))
             continue
-        # Where samples disagree, the outcome turns on more than the case says.
-        lines.update((name, f"{case} {min(of)}") for case, of in cases.items() if len(of) == 1 and all(of))
-    return sorted(f"{name.removeprefix('aten::')} {rest}\n" for name, rest in lines if name.startswith("aten::"))
+        for case, found in cases.items():
+            # Where samples disagree, the outcome turns on more than the case says. Several
+            # functions that refuse one dtype agree.
+            if all(found) and len({outcome.split()[-1] for outcome in found}) == 1:
+                lines.add((name, f"{case} {max(found)}"))
+    return sorted(
+        f"{name.removeprefix('aten::')} {rest}\n"
+        for name, rest in lines
+        if name.startswith("aten::")
+    )
 
 
 def write(traces):

@@ -12,7 +12,9 @@ from tests.support.process import last_json, run
 
 def run_cases(*groups, directory, **variables):
     variables = {"NPU_STRATEGY_PREFLIGHT": directory, "TASK_QUEUE_ENABLE": 0, **variables}
-    return last_json(run(sys.executable, "-m", "tests.preflight.operator_cases", *groups, **variables))
+    return last_json(
+        run(sys.executable, "-m", "tests.preflight.operator_cases", *groups, **variables)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +146,10 @@ def test_the_dry_run_starts(results):
     ("case", "expected"),
     [
         ("randint", [("refused", "aten::random_.from", 1)]),
-        ("matmul backward", [("refused", "aten::matmul", 1), ("refused", "aten::matmul (backward)", 1)]),
+        (
+            "matmul backward",
+            [("refused", "aten::matmul", 1), ("refused", "aten::matmul (backward)", 1)],
+        ),
         ("variances", [("cpu_fallback", "aten::var.correction", 1)]),
         ("another library", [("cpu_fallback", "an operator without an Ascend kernel", 1)]),
         ("graph engine", [("not_checked", "aten::linalg_vector_norm", 1)]),
@@ -167,7 +172,9 @@ def test_what_only_the_dry_run_finds(results, case, expected):
         ("call aclnnConvolution 0:11:4", "Ascend910B2", "refused", "warning"),
     ],
 )
-def test_only_hard_evidence_makes_an_error_and_the_unknown_is_not_fine(events, chip, kind, severity):
+def test_only_hard_evidence_makes_an_error_and_the_unknown_is_not_fine(
+    events, chip, kind, severity
+):
     (finding,) = dry_run.findings_of(Trace.parse(f"operator aten::any\n{events}"), chip)
     assert (finding.kind, finding.severity) == (kind, severity)
 

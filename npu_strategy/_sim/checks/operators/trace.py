@@ -73,4 +73,6 @@ class Trace:
 def _parse_call(text: str) -> Call:
     function, *words = text.split()
     numbers = (map(int, word.split(":")) for word in words)
-    return Call(function, [Argument(at, _ACL_DTYPES.get(dtype), rank) for at, dtype, rank in numbers])
+    return Call(
+        function, [Argument(at, _ACL_DTYPES.get(dtype), rank) for at, dtype, rank in numbers]
+    )
