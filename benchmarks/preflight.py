@@ -51,7 +51,9 @@ def measure() -> Iterator[Figure]:
         for name, slowdown in CASES.items():
             children = {"checked": checked, "plain": plain}
             times = race({k: functools.partial(train, c, name, 3) for k, c in children.items()})
-            yield Figure(name, "a plain step", times["checked"] / 3, times["plain"] / 3, 1 / slowdown)
+            yield Figure(
+                name, "a plain step", times["checked"] / 3, times["plain"] / 3, 1 / slowdown
+            )
         for child in (checked, plain):
             child.communicate()
     assert checked.returncode == plain.returncode == 0

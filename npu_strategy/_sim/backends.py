@@ -56,7 +56,7 @@ class Vendor(_Simulated):
 
     def parts(self, *, distributed: bool = False) -> list[_build.Part]:
         shim = [] if _config.current().allocator.kind == "caching" else [allocator_shim()]
-        return [libraries.vendor_kernels(), *shim, *checks.parts(vendor=True)]
+        return [libraries.vendor_kernels(), *shim, *checks.parts()]
 
     def attach(self, on_start: Callable[[], None], *, late: bool) -> None:
         from npu_strategy._sim import vendor
@@ -71,7 +71,7 @@ class BuiltIn(_Simulated):
 
     def parts(self, *, distributed: bool = False) -> list[_build.Part]:
         group = [libraries.process_group()] if distributed else []
-        return [libraries.builtin_device(), *group, *checks.parts(vendor=False)]
+        return [libraries.builtin_device(), *group, *checks.parts()]
 
     def problems(self) -> list[Problem]:
         torch = Installation.find().torch

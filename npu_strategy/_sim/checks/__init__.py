@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 from npu_strategy import _build
-from npu_strategy._sim.checks import native, records
+from npu_strategy._sim.checks import native, operators, records
 
 
-def parts(*, vendor: bool) -> list[_build.Part]:
+def parts() -> list[_build.Part]:
+    """The operator checks build their own, since a job can go on without them."""
     return [native.part()] if records.directory() else []
 
 
@@ -19,5 +20,7 @@ def around_registration(kernels: _build.Part, *, vendor: bool) -> Iterator[None]
         return
     from npu_strategy._sim.checks import process
 
-    yield
     process.start(directory, _build.load(kernels))
+    operators.before_kernels(vendor=vendor)
+    yield
+    operators.after_kernels(vendor=vendor)
