@@ -138,7 +138,7 @@ class Checker final : public sim::Observer, public device::KernelObserver {
       const std::scoped_lock lock(mutex_);
       order_.host.join(asked);
     }
-    if (blocked && caller.has_launched) {
+    if (blocked && (caller.has_launched || current_operator() != nullptr)) {
       count_wait();
     }
   }

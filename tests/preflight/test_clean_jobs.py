@@ -1,0 +1,31 @@
+"""Our examples, and common models under each strategy, have no error and no race."""
+
+import sys
+
+import pytest
+
+from tests.preflight.support import of_kind, preflight
+
+pytestmark = pytest.mark.release
+
+STRATEGIES = ("npu_dp", "npu_ddp", "npu_fsdp", "npu_deepspeed")
+LAUNCH = (sys.executable, "-m", "npu_strategy", "launch", "--devices", "2")
+JOBS = [
+    *(("-m", "tests.preflight.jobs.models", strategy) for strategy in STRATEGIES),
+    ("--steps", "3", "examples/digits.py"),
+    ("--steps", "3", "examples/device_loader.py"),
+    ("--steps", "3", "examples/fused_transformer.py"),
+    ("--steps", "3", "examples/shared_loader.py"),
+    ("examples/shared_weights.py",),
+    ("--steps", "3", *LAUNCH, "examples/language_model.py"),
+    ("--steps", "3", "--devices", "2", "examples/finetune_llama.py", "--tiny"),
+]
+
+
+@pytest.mark.parametrize("job", JOBS, ids=lambda job: job[-1])
+def test_it_has_no_error_and_no_race(tmp_path, job):
+    result, report = preflight(tmp_path, *job)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert report["steps"] > 0
+    assert report["devices"]
+    assert of_kind(report["findings"], "race") == []
