@@ -1,6 +1,7 @@
 """A step of each tiny model, in float32 and bfloat16, under the strategy that is named."""
 
 import itertools
+import operator
 import sys
 
 import pytorch_lightning as pl
@@ -32,4 +33,4 @@ if __name__ == "__main__":
         model, batch = MODELS[name]()
         options = {"strategy": sys.argv[1], "devices": 2, "precision": precision, **quiet}
         trainer = pl.Trainer(accelerator="npu", max_steps=2, **options)
-        trainer.fit(Module(model), DataLoader([batch] * 4, batch_size=None))
+        trainer.fit(Module(model), DataLoader([batch] * 4, collate_fn=operator.itemgetter(0)))
