@@ -92,7 +92,8 @@ def kernels():
         composite = any(key.startswith("Composite") for key in keys)
         if "CompositeImplicitAutograd" in keys and keys & {"PrivateUse1", "AutogradPrivateUse1"}:
             yield name, "whole"
-        elif "PrivateUse1" in keys and composite and "CPU" not in keys:
+        elif "PrivateUse1" in keys and composite and "CPU" not in keys and "sim/torch" in dump:
+            # The simulator keeps some of torch_npu's kernels, and the parts of those are Ascend's.
             yield name, "own"
         elif "CPU" in keys and "PrivateUse1" not in keys and not composite:
             yield name, "* fallback"

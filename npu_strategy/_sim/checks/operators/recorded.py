@@ -33,6 +33,7 @@ def _look_up(trace: Trace, chip: str) -> Iterator[Finding]:
     outcome, *details = verdicts.get("*") or verdicts.get(case_of(trace)) or [""]
     # A copy with one side on the device launches nothing, unless that side is strided.
     launches = operator != "aten::copy_" or len(trace.operands) == 2
+    launches &= any(words[0].startswith("aclnn") for words in verdicts.values() if words)
     if outcome == "fallback":
         yield wording.fallback(operator, details[0] if details else operator)
     elif chip in FIRST_GENERATION and "bfloat16" in trace.dtypes and launches:
