@@ -197,12 +197,10 @@ void predict(const Site& site, Arguments arguments, Prediction& prediction) {
 void run_dry(const Site& site, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Arguments arguments = torch::jit::last(*stack, site.op.schema().arguments().size());
   if (site.key == c10::DispatchKey::SparsePrivateUse1) {
-    running->add("not_dense");
-    throw Stop();
+    stop_at("not_dense");
   }
   if (site.falls_back && !site.is_whole()) {
-    running->add("fallback", c10::toString(site.op.operator_name()));
-    throw Stop();
+    stop_at("fallback", c10::toString(site.op.operator_name()));
   }
   if (site.op.operator_name().name == "aten::_local_scalar_dense") {
     // As a count, an index or a truth, 1 is the value that is least often wrong.
@@ -210,8 +208,7 @@ void run_dry(const Site& site, c10::DispatchKeySet keys, torch::jit::Stack* stac
     stack->back() = c10::Scalar(1);
   } else if (is_transfer(site, arguments)) {
     if (arguments[0].toTensor().is_cpu()) {
-      running->add("to_host");
-      throw Stop();
+      stop_at("to_host");
     }
     stage_transfer(arguments[0].toTensor(), arguments[1].toTensor());
     torch::jit::drop(*stack, 2);

@@ -202,8 +202,7 @@ void* find_symbol(void* library, const char* symbol) {
 // which writes to the working directory.
 void* describe_for_graph_engine(int dtype, int rank, const int64_t* sizes, int format) {
   if (running != nullptr) {
-    running->add("graph_engine");
-    throw Stop{.at_graph_engine = true};
+    stop_at("graph_engine");
   }
   static auto* const describe =
       simulated<void*(int, int, const int64_t*, int)>("aclCreateTensorDesc");

@@ -28,4 +28,9 @@ struct Stop {
   bool at_graph_engine = false;
 };
 
+[[noreturn]] inline void stop_at(std::string_view event, std::string_view rest = {}) {
+  running->add(event, rest);
+  throw Stop{event == "graph_engine"};  // NOLINT(bugprone-std-exception-baseclass)
+}
+
 }  // namespace npu::dry_run
