@@ -24,6 +24,7 @@ from npu_strategy._runtime.device import (
     profile,
     profiler,
     used_devices,
+    with_real_zeros,
 )
 from npu_strategy._runtime.health import (
     check_health,

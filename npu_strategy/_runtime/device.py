@@ -136,6 +136,11 @@ def used_devices() -> list[int]:
     return sorted(_used)
 
 
+def with_real_zeros(tensor: torch.Tensor) -> torch.Tensor:
+    """Autograd's zero tensors, such as the gradient of ``sgn``, are zero by a flag alone."""
+    return tensor.clone() if tensor._is_zerotensor() else tensor
+
+
 def in_plain_format(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor itself if address and strides describe its bytes, else a copy where they do."""
     if tensor.device.type != "npu" or all_in_plain_format([tensor]):

@@ -51,6 +51,8 @@ def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
     """`plain` for each of a list of tensors, which are all on one device."""
     if not tensors:
         return []
+    if any(map(Tensor._is_zerotensor, tensors)):
+        tensors = list(map(_runtime.with_real_zeros, tensors))
     # The core refuses a null address, but a view of a freed storage has its offset for one.
     for view in filter(Tensor.storage_offset, tensors):
         if view.untyped_storage().nbytes() == 0 and view.numel() > 0:

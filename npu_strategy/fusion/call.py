@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from npu_strategy import _runtime
 from npu_strategy.fusion import shape_rules
 from npu_strategy.fusion.graph import UNKNOWN, Graph, Load, Node, Number, Scalar, Shape, convert
 
@@ -52,6 +53,7 @@ class Signature:
                 if parameter.strides is not None:
                     _check_strides(position, tensor, parameter.strides)
                 tensors.append(tensor)
+                tensor = _runtime.with_real_zeros(tensor)
                 arguments.append(tensor.resolve_neg() if tensor.is_neg() else tensor)
                 key.append(tensor.shape)
             else:

@@ -138,6 +138,7 @@ def share(tensor: torch.Tensor) -> Handle:
         )
     _runtime.start()
     torch.utils.hooks.warn_if_has_hooks(tensor)
+    tensor = _runtime.with_real_zeros(tensor)
     device, message = tensor.device.index, None
     if tensor.untyped_storage().nbytes() > 0:
         memory = storages.exportable(tensor)

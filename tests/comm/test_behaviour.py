@@ -337,3 +337,17 @@ def scatter_on(*streams):
 def test_misuse_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_autograds_zero_tensors_travel_as_zeros(transport):
+    leaf = ones(4, 3).requires_grad_()
+    (zero,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    assert zero._is_zerotensor()
+    results = [
+        comm.broadcast(zero, [1])[0],
+        comm.broadcast_coalesced([zero], [0, 1])[1][0],
+        comm.scatter(zero, [0, 1])[1],
+        comm.gather([zero, zero], 0, 1),
+        comm.reduce_add([zero, ones(4, 3, device=1) * 0], 1),
+    ]
+    assert [(each.device.index, each.count_nonzero().item()) for each in results] == [(1, 0)] * 5

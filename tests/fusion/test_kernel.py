@@ -77,6 +77,10 @@ def test_a_tensor_whose_storage_was_released_is_refused():
         axpy(x, X, 1)
 
 
+def test_autograds_zero_tensors_are_zero():
+    assert_same(axpy(torch._efficientzerotensor(X.shape), X, 3), X)
+
+
 def test_lazily_negated_views_are_resolved():
     x = torch.complex(X, X).conj().imag
     assert_same(axpy(x, X, 3), X * -2)

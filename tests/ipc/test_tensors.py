@@ -66,6 +66,12 @@ def test_a_tensor_arrives_as_it_was(peer, form):
     assert describe(tensor)["shared"]
 
 
+def test_autograds_zero_tensors_arrive_as_zeros(peer):
+    leaf = grid().requires_grad_()
+    (gradient,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    assert peer(describe, gradient)["values"] == [[0] * 6] * 4
+
+
 @pytest.mark.smoke
 def test_both_sides_have_one_memory(peer):
     tensor = torch.zeros(3, device="npu:0")
@@ -99,7 +105,10 @@ def train_one_step():
 
 
 def test_a_model_as_a_process_argument_is_trained_in_place():
-    model = torch.nn.Linear(2, 1).to("npu:0").share_memory()
+    model = torch.nn.Linear(2, 1).to("npu:0")
+    # Older releases of torch_npu wrap this method to refuse it. NPU tensors do not need it.
+    if not hasattr(model.share_memory, "__wrapped__"):
+        model.share_memory()
     expected = model.weight.detach().cpu() - 1
     with Peer(model) as child:
         child(train_one_step)

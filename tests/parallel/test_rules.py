@@ -74,6 +74,7 @@ OURS = [
     *((assign, r(6, 4, 3), index, value) for index in INDICES for value in (2.0, r())),
     (assign, r(6, 4, 3), (S, 1), r(1, 6, 3)),
     (assign, r(6, 4, 3), slice(2, 6), r(4, 1, 3)),
+    (torch.sgn, r(6, 4)),  # Its gradient is zero by a flag, whatever its memory holds.
     (Tensor.copy_, r(6, 4), r(4)),
     (Tensor.fill_, r(6, 4), 3),
     (queries, r(6, 4, 3)),

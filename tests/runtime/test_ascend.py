@@ -142,7 +142,8 @@ with warnings.catch_warnings(record=True) as caught:
     state = PartialState(backend=sys.argv[1], timeout=timedelta(seconds=180_000_000))
 warned = any("need an NPU each" in str(warning.message) for warning in caught)
 attached = "npu_strategy._C" in sys.modules
-print("rank", state.device, os.environ.get("HCCL_EXEC_TIMEOUT"), warned, attached, flush=True)
+# One string, so that the ranks' words do not mix in unbuffered output.
+print(f"rank {state.device} {os.environ.get('HCCL_EXEC_TIMEOUT')} {warned} {attached}", flush=True)
 state.destroy_process_group()
 """
 
