@@ -31,10 +31,9 @@ def after_kernels(*, vendor: bool) -> None:
     if not (library := _library(vendor)):
         return
     chip = _config.current().sim.chip
-    if vendor:
-        judge, leaves, wholes = Judge(dry_run.findings_of, chip), [], list(dry_run.WHOLE)
-    else:
-        judge, (leaves, wholes) = Judge(recorded.findings_of, chip), recorded.operators()
+    judge = Judge(dry_run.findings_of if vendor else recorded.findings_of, chip)
+    leaves, wholes = ([], list(dry_run.WHOLE)) if vendor else recorded.operators()
+    if not vendor:
         findings.record(wording.without_torch_npu())
     hook = library.npu_strategy_hook_kernels
     hook.argtypes = [ctypes.py_object, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_bool]
