@@ -106,6 +106,30 @@ OURS = [
         (f, r(5, 4, 3), r(1, 4, 2), [r(2, 3), r(2, 2)], False, 1, 0.0, True, False, False)
         for f in (torch.rnn_tanh, torch.rnn_relu)
     ),
+    (torch.gru, r(5, 4, 3), r(1, 4, 2), [r(6, 3), r(6, 2)], False, 1, 0.0, True, False, False),
+    *((f, r(4, 3), r(4, 2), r(2, 3), r(2, 2)) for f in (torch.rnn_tanh_cell, torch.rnn_relu_cell)),
+    (
+        torch.lstm,
+        r(5, 4, 3),
+        [r(1, 4, 2)] * 2,
+        [r(8, 3), r(8, 2)],
+        False,
+        1,
+        0.0,
+        True,
+        False,
+        False,
+    ),
+    (partial(torch.threshold, threshold=0.1, value=2), r(6, 4)),
+    (torch.gru_cell, r(4, 3), r(4, 2), r(6, 3), r(6, 2)),
+    (torch.lstm_cell, r(4, 3), [r(4, 2), r(4, 2) * 2], r(8, 3), r(8, 2)),
+    (Tensor.acosh_, ints(6, 4) + 1.5),
+    *((f, ints(6, 4) / 4) for f in (Tensor.asinh_, Tensor.atanh_, Tensor.zero_)),
+    *(
+        (getattr(F, f"{kind}_pool{n}d_with_indices"), r(4, 2, *[4] * n), 2)
+        for kind in ("max", "adaptive_max")
+        for n in (1, 2, 3)
+    ),
     (partial(torch.einsum, "...ij,...jk"), r(4, 2, 3), r(4, 3, 5)),
     (partial(torch.einsum, "bhd,bd,h->hb"), r(6, 2, 3), r(1, 3), r(2)),
 ]

@@ -54,12 +54,14 @@ _libraries: list[torch.library.Library] = []
 
 def register_under_torch_npu() -> None:
     """torch_npu's own derivatives and shape functions stay in use."""
-    library = _library("npu", "IMPL")
-    for name, function in _KERNELS.items():
+    library, kernels = _library("npu", "IMPL"), dict(_KERNELS)
+    if _find("npu", "_npu_moe_token_unpermute"):
+        # torch 2.7 refuses a second kernel from Python.
+        del kernels["npu_moe_token_unpermute"]
+        implement("npu::npu_moe_token_unpermute", _unpermute_with_its_derivative)
+    for name, function in kernels.items():
         if operator := _find("npu", name):
             override(library, name, kernel_of(function, operator._schema), "PrivateUse1")
-    if _find("npu", "_npu_moe_token_unpermute"):
-        implement("npu::npu_moe_token_unpermute", _unpermute_with_its_derivative)
     # torch_npu's own code, such as its process group, casts through these too.
     implement("npu::_npu_dtype_cast", _cast)
     implement("npu::npu_dtype_cast", _cast)
