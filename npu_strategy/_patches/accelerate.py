@@ -90,6 +90,7 @@ def _start_state(stock: Stock, state: Any, /, *args: Any, **kwargs: Any) -> None
             from npu_strategy._patches import scaler
 
             scaler.TABLE.apply()
+            scaler.SECOND_TABLE.apply()
         if _makes_hccl_group(kwargs.get("backend")):
             _check_a_device_for_each_rank()
             one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")

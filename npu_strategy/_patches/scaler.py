@@ -25,8 +25,11 @@ def _unscale_first(stock: Stock, scaler: Any, optimizer: Any, *args: Any, **kwar
         optimizer._step_supports_amp_scaling = True
 
 
-TABLE = Table(
-    "torch_npu",
-    [Patch("torch_npu.npu.amp.grad_scaler", "GradScaler.step", _unscale_first)],
-    is_asked_for=_runtime.is_asked_for,
-)
+def _table(package: str) -> Table:
+    patch = Patch(f"{package}.npu.amp.grad_scaler", "GradScaler.step", _unscale_first)
+    return Table("torch_npu", [patch], is_asked_for=_runtime.is_asked_for)
+
+
+TABLE = _table("torch_npu")
+#: `import torch.npu.amp` runs torch_npu's files a second time, which makes a second class.
+SECOND_TABLE = _table("torch")

@@ -19,6 +19,7 @@ def install() -> None:
         torch_npu.TABLE.require()
         limit.TABLE.require()
         scaler.TABLE.require()
+        scaler.SECOND_TABLE.apply()
         transfer_to_npu.install()
     else:
         from npu_strategy._patches import sim

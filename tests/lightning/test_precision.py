@@ -42,3 +42,17 @@ def test_fp16_steps_a_fused_optimizer_as_it_does_a_plain_one(kind, options):
     weights = fit(fused=True)
     torch.testing.assert_close(weights, fit(fused=False), atol=2e-3, rtol=0)
     assert not torch.equal(weights["net.0.bias"], classifier(pytorch_lightning).net[0].bias)
+
+
+def step_with_the_scaler_that_an_import_makes():
+    from torch.npu.amp import GradScaler
+
+    weight = torch.ones(2, device="npu:0", requires_grad=True)
+    optimizer, scaler = torch.optim.SGD([weight], 0.5, fused=True), GradScaler()
+    scaler.scale(weight.sum()).backward()
+    scaler.step(optimizer)
+    assert (weight.device.type, weight.tolist()) == ("npu", [0.5, 0.5])
+
+
+def test_so_does_the_scaler_imported_from_torch_npu_amp():
+    launch(step_with_the_scaler_that_an_import_makes, hosts=0)
