@@ -37,6 +37,9 @@ def describe(tensor):
     }
 
 
+from tests.support.versions import needs_torchs_pickling
+
+
 def grid(dtype=torch.float32):
     return torch.arange(24).view(4, 6).to(dtype).to("npu:1")
 
@@ -121,6 +124,7 @@ def saved(tensor):
     return file.getvalue()
 
 
+@needs_torchs_pickling
 def test_a_shared_tensor_is_saved_like_any_other(peer):
     tensor = grid()[1:]
     for file in (peer(saved, tensor), saved(tensor)):
@@ -273,6 +277,7 @@ class Subclass(torch.Tensor):
     pass
 
 
+@needs_torchs_pickling
 def test_so_are_a_bare_storage_and_a_subclass(peer):
     for refused in (grid().untyped_storage(), grid().as_subclass(Subclass)):
         with pytest.raises(RuntimeError, match="as_subclass"):
