@@ -24,6 +24,7 @@ from tests.ipc.support import (
 from tests.support import simulator
 from tests.support.lanes import needs_torch_npu
 from tests.support.peers import Peer, context, kept
+from tests.support.versions import needs_torchs_pickling
 
 
 def describe(tensor):
@@ -35,9 +36,6 @@ def describe(tensor):
         "values": tensor.detach().resolve_conj().resolve_neg().cpu().tolist(),
         "shared": tensor.is_shared(),
     }
-
-
-from tests.support.versions import needs_torchs_pickling
 
 
 def grid(dtype=torch.float32):
