@@ -12,6 +12,7 @@ from torch.overrides import handle_torch_function
 
 from npu_strategy._patches import Patch, Stock, Table
 from npu_strategy._tree import map_tensors, tensors_in
+from npu_strategy.parallel import native_apply
 from npu_strategy.parallel.crossing import cross, is_in_a_graph
 from npu_strategy.parallel.rules.gradients import combine, sources
 from npu_strategy.parallel.split import (
@@ -191,6 +192,7 @@ def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
 def install() -> torch.library.Library:
     """The result must be kept, or torch drops the kernel."""
     TABLE.require()
+    native_apply.install(_apply)
     library = torch.library.Library("aten", "IMPL")
     # Only tensors and modes that have `__torch_dispatch__` reach this key.
     library.impl("_has_compatible_shallow_copy_type", _can_swap_data, "PythonTLSSnapshot")
@@ -200,7 +202,7 @@ def install() -> torch.library.Library:
 TABLE = Table(
     "torch",
     [
-        # `Function.apply` goes on to this class, even if it was bound before this patch.
+        # Up to torch 2.13, `Function.apply` goes on to this class, even if it was bound earlier.
         Patch("torch.autograd.function", "_SingleLevelFunction.apply", _apply),
         Patch("torch._C._autograd", "_push_saved_tensors_default_hooks", _push_hooks),
         Patch("torch.autograd", "_engine_run_backward", _run_backward),

@@ -1,6 +1,7 @@
 """The ways in which a step can get past torch functions, or make a copy stale."""
 
 import copy
+import inspect
 import io
 import itertools
 import pickle
@@ -20,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from npu_strategy import DataParallel
 from tests.parallel.support import Lambda, assert_matches_cpu, devices_of
+from tests.support.ranks import launch
 
 X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
 CASES = []
@@ -513,3 +515,18 @@ def test_gradients_of_chosen_inputs_are_computed_on_one_thread():
     assert threads == {threading.current_thread()}
     x = X.clone().requires_grad_()
     torch.testing.assert_close((found.cpu(),), torch.autograd.grad(Lambda(forward)(x).sum(), x))
+
+
+def call_through_a_default_argument():
+    def forward(self, x, apply=Cube.apply):
+        return apply(self.layer(x), self.head.bias)
+
+    if inspect.isbuiltin(Cube.apply):
+        with pytest.raises(RuntimeError, match=r"Write `Cube.apply\(...\)` at the call"):
+            assert_matches_cpu(Lambda(forward), X.clone())
+    else:
+        assert_matches_cpu(Lambda(forward), X.clone())
+
+
+def test_a_function_bound_before_the_first_step_is_right_or_refused():
+    launch(call_through_a_default_argument, hosts=0)

@@ -77,7 +77,7 @@ class Places {
     const auto holds = [&](const std::string& directory) { return path.starts_with(directory); };
     Owner owner = std::ranges::any_of(libraries, holds) ? Owner::kLibrary : Owner::kUser;
     // Generated and frozen code has a name in angle brackets.
-    if (path.starts_with("<") || std::ranges::any_of(frameworks, holds)) {
+    if (path.starts_with('<') || std::ranges::any_of(frameworks, holds)) {
       owner = Owner::kFramework;
     }
     if (encoded == nullptr) {
