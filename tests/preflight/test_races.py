@@ -66,8 +66,9 @@ def test_shapes_are_noted_only_if_they_keep_changing(streams):
 def test_the_library_has_no_race_until_one_of_its_waits_is_taken_out(library):
     printed, found = library
     counts = json.loads(re.search("^races: (.*)", printed, re.MULTILINE)[1])
-    assert counts.pop("none") == 0, [of_kind(findings, "race") for findings in found.values()]
-    assert all(counts.values()), counts
+    assert counts["none"] == 0, [of_kind(findings, "race") for findings in found.values()]
+    assert [wait for wait, races in counts["with"].items() if races] == []
+    assert [wait for wait, races in counts["without"].items() if not races] == []
     assert of_kind(found["echo"], "race") == []
 
 

@@ -1,50 +1,22 @@
 """Our own collectives, npu_dp, loaders and IPC.
 
-At the end they run with one wait taken out at a time, and print how many races that adds.
+At the end each of their waits is taken out in turn, and the job prints how many races that adds.
 """
 
 import contextlib
-import gc
 import itertools
 import json
-from unittest import mock
 
 import torch
 import torch.multiprocessing
 from torch import nn
 
-from npu_strategy import DataParallel, comm, events
+from npu_strategy import DataParallel, comm
 from npu_strategy._sim.checks import entries
 from npu_strategy.cli.selftest.ordering import wrong_rounds
-from npu_strategy.data import DataLoader
+from tests.preflight.jobs.waits import WAITS, plan_on_two_streams, scatter_to_two_streams, settle
 
 DEVICES = [0, 1, 2, 3]
-
-
-def settle():
-    for device in DEVICES:
-        torch.npu.synchronize(device)
-    gc.collect()
-
-
-def scatter_to_two_streams():
-    tensor = torch.ones(3, 256, device="npu:0")
-    streams = [torch.npu.current_stream(0), torch.npu.Stream(1), torch.npu.Stream(1)]
-    targets = [torch.empty(1, 256, device=stream.device) for stream in streams]
-    settle()
-    with torch.npu.stream(streams[2]):
-        targets[2].zero_()
-    comm.scatter(tensor, streams=streams, out=targets)
-    with torch.npu.stream(streams[2]):
-        targets[2].sum()
-
-
-def plan_on_two_streams():
-    tensors = [torch.ones(256, device="npu:0")]
-    plan = comm.Plan(tensors, [0, 1])
-    for side in (torch.npu.Stream(1), torch.npu.Stream(1)):
-        with torch.npu.stream(side):
-            plan.broadcast(tensors)[1][0].sum()
 
 
 def collectives():
@@ -79,16 +51,6 @@ def gathering():
     DataParallel(Flipped(4, 4).to("npu:0"))(torch.ones(8, 4))
 
 
-def loader():
-    side = torch.npu.Stream(0)
-    for batch in DataLoader(torch.ones(64, 256), batch_size=4, num_workers=1, device="npu:0"):
-        assert batch.device == torch.device("npu:0")
-        side.wait_stream(torch.npu.current_stream(0))
-        with torch.npu.stream(side):
-            batch.sum()
-        batch.record_stream(side)
-
-
 def echo(inbox, outbox):
     while (tensor := inbox.get()) is not None:
         outbox.put(tensor * 2)
@@ -111,23 +73,19 @@ def races():
     return sum(entry.count for entry in entries.collect()[0] if entry.kind == "race")
 
 
-def races_without(nth, program):
-    """How many races the program has if that call of `events.wait_stream` is left out."""
-    stock, calls, before = events.wait_stream, itertools.count(), races()
-    with mock.patch.object(events, "wait_stream", lambda *a: next(calls) == nth or stock(*a)):
+def races_of(program, change):
+    before = races()
+    with change():
         program()
     settle()
     return races() - before
 
 
 if __name__ == "__main__":
-    for case in (collectives, data_parallel, gathering, loader, sharing):
+    for case in (collectives, data_parallel, gathering, sharing):
         case()
         settle()
-    counts = {
-        "none": races(),
-        "before a scatter": races_without(0, scatter_to_two_streams),
-        "after a scatter": races_without(1, scatter_to_two_streams),
-        "of a plan": races_without(1, plan_on_two_streams),
-    }
+    counts = {"none": races()}
+    counts["with"] = {name: races_of(WAITS[name][0], contextlib.nullcontext) for name in WAITS}
+    counts["without"] = {name: races_of(*WAITS[name]) for name in WAITS}
     print("races:", json.dumps(counts))
