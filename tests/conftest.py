@@ -1,6 +1,7 @@
 """The test process runs on the preset `sim`, in whichever lane the environment gives."""
 
 import os
+import signal
 
 import pytest
 
@@ -10,6 +11,8 @@ for name in list(os.environ):
     if name.startswith(("NPU_SIM_", "NPU_STRATEGY_CONFIG", "NPU_STRATEGY_APPLIED", "ASCEND_")):
         del os.environ[name]
 npu_strategy.configure("sim")
+# A shell starts a background job with Ctrl-C ignored, which the tests' children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from tests.support import simulator  # noqa: E402
 from tests.support.lanes import LANE  # noqa: E402
