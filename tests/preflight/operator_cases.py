@@ -98,7 +98,22 @@ def gather_across_devices():
     return {"gathered": values}
 
 
+def masked_rows():
+    x, keep = ones(4, 3, requires_grad=True), indices(1, 0, 1, 0) > 0
+    x[keep].sum().backward()
+    x.detach()[keep] += ones(2, 3)
+
+
+def packed_sequence(cell):
+    packed = nn.utils.rnn.pack_padded_sequence(ones(5, 2, 4, requires_grad=True), [5, 3])
+    nn.utils.rnn.pad_packed_sequence(cell(4, 4).to("npu")(packed)[0])[0].sum().backward()
+
+
 CALLS = {
+    "masked rows": masked_rows,
+    "packed LSTM": lambda: packed_sequence(nn.LSTM),
+    "packed GRU": lambda: packed_sequence(nn.GRU),
+    "packed RNN": lambda: packed_sequence(nn.RNN),
     "repeat_interleave": lambda: ones(2, 3, dtype=torch.float64).repeat_interleave(2, dim=1),
     "repeat_interleave float32": lambda: ones(2, 3).repeat_interleave(2, dim=1),
     "index": lambda: ones(4, dtype=torch.complex64)[indices(0, 1)],

@@ -1,8 +1,10 @@
+import contextlib
 import json
 import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from npu_strategy._config import Config
@@ -24,6 +26,24 @@ def test_steps_ends_every_rank_and_their_findings_are_merged(tmp_path):
     assert [device["id"] for device in found["devices"]] == [0, 1]
     for device in found["devices"]:
         assert 400 << 20 < device["peak_bytes"] < device["capacity_bytes"] == 64 << 30
+
+
+def test_steps_counts_each_step_once_and_leaves_no_helper(tmp_path):
+    result, found = preflight(tmp_path, "--steps", "4", "-m", "tests.preflight.jobs.steps")
+    assert found["steps"] == result.stdout.count("stepping") == 4
+    assert of_kind(found["findings"], "changing_shapes") == []
+    helper = int((result.stdout.partition("helper:")[2]).split()[0])
+    with contextlib.suppress(psutil.NoSuchProcess):
+        assert psutil.Process(helper).status() == psutil.STATUS_ZOMBIE
+
+
+def test_running_out_of_memory_is_a_finding_and_exiting_is_not(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import torch\ntorch.empty(1 << 36, device='npu')\n")
+    _, found = preflight(tmp_path, script)
+    alarms = [finding for finding in found["findings"] if finding["severity"] != "note"]
+    assert [(finding["kind"], finding["line"]) for finding in alarms] == [("memory", 2)]
+    assert "synchronize" not in [finding["operator"] for finding in found["findings"]]
 
 
 @pytest.mark.no_device
@@ -89,6 +109,7 @@ def test_a_job_that_uses_no_npu_is_not_called_fine(tmp_path, flags, script, stat
         ([], "name a script"),
         (["absent.py"], "no such script"),
         (["--steps", "0", "sh"], "--steps must be 1 or more"),
+        (["--steps", "3", "-m", "pytest"], "before it reports its failures"),
         (["--json", "/absent/report.json", "sh"], "cannot write to"),
     ],
 )

@@ -87,6 +87,11 @@ def test_what_ascend_runs_is_left_clean(results, case):
     assert alarms(results[case]) == []
 
 
+@pytest.mark.parametrize("case", ["masked rows", "packed LSTM", "packed GRU", "packed RNN"])
+def test_sizes_that_ascend_would_not_see_give_no_refusal(results, case):
+    assert [finding for finding in alarms(results[case]) if finding["kind"] == "refused"] == []
+
+
 @pytest.mark.parametrize("case", ["mask of another shape", "cast from float8"])
 def test_a_refusal_without_hard_evidence_is_a_warning(results, case):
     (finding,) = alarms(results[case])

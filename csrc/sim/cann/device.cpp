@@ -8,6 +8,9 @@ void Device::charge(uint64_t bytes) {
   uint64_t used = used_;
   do {
     if (bytes > capacity - used) {
+      if (Observer* checker = observer()) {
+        checker->memory_refused(bytes);
+      }
       fail(kRtOutOfMemory, "device ", index, " is out of memory: ", bytes, " bytes wanted, ",
            capacity - used, " of ", capacity, " free");
     }

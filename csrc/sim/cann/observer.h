@@ -33,6 +33,7 @@ class Observer {
   virtual void destroyed(const void* stream_or_event) = 0;
   virtual void freed(const void* address, size_t size) = 0;
   virtual void memory_grew(int physical_device, uint64_t used) = 0;
+  virtual void memory_refused(uint64_t bytes) = 0;
 };
 
 // Null, unless the job runs under a checker.

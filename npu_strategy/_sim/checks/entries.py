@@ -1,6 +1,6 @@
 """Puts the native counts into words, and gives every finding its lines."""
 
-from npu_strategy._sim.checks import findings, native
+from npu_strategy._sim.checks import findings, native, records
 from npu_strategy._sim.checks.findings import Finding
 from npu_strategy._sim.checks.native import Place, Row
 from npu_strategy._sim.checks.records import Entry
@@ -57,6 +57,10 @@ def _finding(row: Row, places: list[Place]) -> Finding | None:
         return Finding(row.kind, "note", name, message, remedy=remedy)
     if row.kind in _RACE_REMEDIES:
         return _race(row, name, places[row.earlier_place])
+    if row.kind == "out_of_memory":
+        evidence = "The allocator may then have found room, by giving up its cached blocks."
+        message = "the device has no room for a new block"
+        return Finding("memory", "warning", name, message, evidence, records.LESS_MEMORY)
     if row.times < _STEPS_WITH_NEW_SHAPES:
         return None
     message = "meets new shapes step after step"
@@ -73,7 +77,8 @@ def _race(row: Row, name: str, earlier: Place) -> Finding:
         f"{'writing' if row.earlier_written else 'reading'} on another stream, from {where}"
     )
     evidence = "No event and no wait of the host puts the two in order."
-    is_indexed = any(word in operator for word in _INDEXED for operator in (name, other))
+    sides = (name, row.is_index), (other, row.earlier_is_index)
+    is_indexed = any(word in op and not is_index for word in _INDEXED for op, is_index in sides)
     if is_indexed:
         evidence += " It is no race if the indices keep them apart."
     severity: findings.Severity = "warning" if is_indexed else "error"

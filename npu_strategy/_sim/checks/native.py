@@ -30,9 +30,11 @@ class Row(NamedTuple):
     name: str
     place: int
     written: int
+    is_index: int
     earlier_name: str
     earlier_place: int
     earlier_written: int
+    earlier_is_index: int
     times: int
     size: int
 

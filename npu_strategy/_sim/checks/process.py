@@ -3,19 +3,22 @@
 import atexit
 import contextlib
 import ctypes
-import itertools
 import logging
 import multiprocessing.util
 import os
 import sys
 import threading
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from npu_strategy._sim.checks import entries, findings, native, records
 
@@ -36,6 +39,7 @@ def start(directory: Path, kernels: ctypes.CDLL) -> None:
     native.follow_operators()
     start_here()
     os.register_at_fork(after_in_child=start_here)
+    register_optimizer_step_pre_hook(lambda optimizer, *_: _process.stepping.add(optimizer))
     register_optimizer_step_post_hook(lambda optimizer, *_: _process.count_step(optimizer))
     gathers = logging.getLogger("npu_strategy.gathers")
     gathers.addFilter(_record_gather)
@@ -54,16 +58,23 @@ class _Process:
         self._stop = directory / records.STOP
         self._last_step = int(os.environ.get(records.STEPS) or 0)
         self._steps = 0
-        self._calls = itertools.count(1)
-        self._steps_of: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self.stepping: WeakSet[Optimizer] = WeakSet()
+        self._steps_of: WeakKeyDictionary[Optimizer, Counter[int]] = WeakKeyDictionary()
         self._saving = threading.Lock()
         threading.Thread(target=self._keep_saving, name="npu-preflight", daemon=True).start()
 
     def count_step(self, optimizer: Optimizer) -> None:
         """A job with several optimizers has taken as many steps as the busiest of them."""
-        self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
-        self._steps = max(self._steps, self._steps_of[optimizer])
-        native.set_step(next(self._calls))
+        # The hooks run twice for a subclass that calls `super().step()`.
+        if optimizer not in self.stepping:
+            return
+        self.stepping.discard(optimizer)
+        # DeepSpeed gives an optimizer one part of the weights at a time, and steps it for each.
+        part = id(next((p for group in optimizer.param_groups for p in group["params"]), None))
+        steps = self._steps_of.setdefault(optimizer, Counter())
+        steps[part] += 1
+        self._steps = max(self._steps, steps[part])
+        native.set_step(self._steps)
         if self._steps == self._last_step:
             self._stop.touch()
             self._end()

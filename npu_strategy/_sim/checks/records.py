@@ -10,6 +10,7 @@ DIRECTORY = "NPU_STRATEGY_PREFLIGHT"
 STEPS = "NPU_STRATEGY_PREFLIGHT_STEPS"
 #: Once a file of this name is in the directory, every process saves its record and ends.
 STOP = "stop"
+LESS_MEMORY = "Use a smaller batch, activation checkpointing or npu_fsdp."
 
 
 @dataclass(frozen=True)

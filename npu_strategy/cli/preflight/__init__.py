@@ -30,6 +30,8 @@ def execute(arguments: argparse.Namespace) -> int:
     command = run.command_of(arguments, "preflight")
     if arguments.steps is not None and arguments.steps < 1:
         raise UserError(f"--steps must be 1 or more, not {arguments.steps}")
+    if arguments.steps and (command[1:3] == ["-m", "pytest"] or Path(command[0]).name == "pytest"):
+        raise UserError("--steps would end pytest before it reports its failures. Leave it out")
     if (path := arguments.json) and not _can_write(path):
         raise UserError(f"--json: cannot write to {path}")
     config = _activate(arguments)
@@ -44,6 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
             _build.build(part)
         status = job.run(command, Path(folder))
         found = report.build(records.load_all(Path(folder)), config, backend.describe(), status)
+        job.end_helpers(Path(folder))
     if path:
         path.write_text(json.dumps(found, indent=2) + "\n")
     sys.stderr.flush()

@@ -1,5 +1,7 @@
 """Runs the job as a child, so that there is a report however it ends."""
 
+import contextlib
+import os
 import signal
 import subprocess
 from pathlib import Path
@@ -37,3 +39,15 @@ def run(command: list[str], directory: Path) -> int:
     if (directory / records.STOP).exists():
         return 0
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def end_helpers(directory: Path) -> None:
+    """After the last step no exit handler has run, so what the job started may still be there."""
+    if not (directory / records.STOP).exists():
+        return
+    mark = os.fsencode(f"{records.DIRECTORY}={directory}")
+    for environment in Path("/proc").glob("[0-9]*/environ"):
+        # The process may have ended meanwhile, or be another user's.
+        with contextlib.suppress(OSError):
+            if mark in environment.read_bytes().split(b"\0"):
+                os.kill(int(environment.parent.name), signal.SIGTERM)

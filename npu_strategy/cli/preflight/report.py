@@ -5,7 +5,7 @@ from typing import Any
 
 from npu_strategy._config import Config
 from npu_strategy._config.values import format_size
-from npu_strategy._sim.checks.records import Entry, Record
+from npu_strategy._sim.checks.records import LESS_MEMORY, Entry, Record
 from npu_strategy.cli.preflight.chips import CAPACITY
 
 SEVERITIES = ("error", "warning", "note")
@@ -15,8 +15,8 @@ def build(records: list[Record], config: Config, ran_on: str, status: int) -> di
     devices = _devices(records, config)
     entries = [entry for record in records for entry in record.entries]
     entries += [_too_large(device) for device in devices if _exceeds(device)]
-    if not devices:
-        entries.append(_unused())
+    if not devices and not any(entry.kind == "memory" for entry in entries):
+        entries.append(_failed_early() if status else _unused())
     return {
         "version": 1,
         "ran_on": ran_on,
@@ -68,7 +68,7 @@ def _too_large(device: dict[str, Any]) -> Entry:
         f"device {device['id']} held more than the {format_size(device['capacity_bytes'])} of an "
         f"{device['chip']}",
         "The peak includes cached blocks, which an allocator gives up when memory runs short.",
-        "Use a smaller batch, activation checkpointing or npu_fsdp.",
+        LESS_MEMORY,
     )
 
 
@@ -79,6 +79,11 @@ def _unused() -> Entry:
         "",
         'Ask for one, as with accelerator="npu" or .to("npu").',
     )
+
+
+def _failed_early() -> Entry:
+    message = "the job failed before it was seen to use an NPU, so nothing was checked"
+    return _about_the_job("not_checked", message, "", "Mend its error first.")
 
 
 def _about_the_job(kind: str, message: str, evidence: str, remedy: str) -> Entry:

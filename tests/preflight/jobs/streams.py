@@ -1,5 +1,6 @@
 """Programs with and without races. The line that is to be blamed says so."""
 
+import contextlib
 import gc
 import threading
 import time
@@ -116,6 +117,35 @@ def race_in_backward():
     with torch.npu.stream(side):
         scale.data.mul_(2)  # earlier
     loss.backward()
+
+
+def race_on_indices_that_fail():
+    table, rows = fresh(4, 4), fresh(2).long()
+    torch.npu.synchronize()
+    with torch.npu.stream(side):
+        rows.fill_(99)  # earlier
+    with contextlib.suppress(IndexError):
+        nn.functional.embedding(rows, table)  # blamed
+
+
+def race_on_running_statistics():
+    batch, mean, variance = fresh(4, 3), fresh(3), fresh(3)
+    with torch.npu.stream(side):
+        nn.functional.batch_norm(batch, mean, variance, training=True)  # earlier
+    mean.sum()  # blamed
+
+
+def clean_with_frozen_statistics():
+    batch, mean, variance = fresh(4, 3), fresh(3), fresh(3)
+    with torch.npu.stream(side):
+        nn.functional.batch_norm(batch, mean, variance)
+    mean.sum()
+
+
+def clean_across_devices():
+    weight = fresh(16).requires_grad_()
+    for non_blocking in (False, True):
+        ((weight * 2).to("npu:1", non_blocking=non_blocking) + 1).sum().backward()
 
 
 def clean_with_wait_stream():

@@ -105,8 +105,10 @@ AclStatus aclrtStreamWaitEvent(StreamHandle stream, EventHandle handle) {
     const auto found = event(runtime, handle);
     const auto on = runtime.own_stream(stream);
     found->make_wait(*on);
-    // Not every chip waits for another device's event, so that orders nothing.
-    if (Observer* checker = observer(); checker != nullptr && &found->device == &on->device) {
+    // Not every chip waits for another device's event, unless it is an interprocess one.
+    if (Observer* checker = observer();
+        checker != nullptr &&
+        (&found->device == &on->device || dynamic_cast<IpcEvent*>(found.get()) != nullptr)) {
       checker->stream_waits(on.get(), found.get());
     }
   });

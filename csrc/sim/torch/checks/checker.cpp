@@ -23,9 +23,11 @@ struct Subject {
   Place place;
   // The rest is for races.
   bool written = false;
+  bool is_index = false;
   const char* earlier_name = "";
   Place earlier_place = 0;
   bool earlier_written = false;
+  bool earlier_is_index = false;
 
   auto operator<=>(const Subject&) const = default;
 };
@@ -71,7 +73,7 @@ class Checker final : public sim::Observer, public device::KernelObserver {
     const std::scoped_lock lock(mutex_);
     Task task(*this, stream, function);
     for (const sim::Range& range : ranges) {
-      task.touch(range, nullptr);
+      task.touch(range, nullptr, /*is_index=*/false);
     }
   }
 
@@ -84,11 +86,11 @@ class Checker final : public sim::Observer, public device::KernelObserver {
       const std::scoped_lock lock(mutex_);
       Task task(*this, stream, "a kernel");
       size_t shapes = 0;
-      for (const auto& [tensor, written] : uses) {
+      for (const auto& [tensor, written, is_index] : uses) {
         if (tensor.is_privateuseone() && tensor.layout() == c10::kStrided && tensor.numel() > 0) {
           shapes = c10::hash_combine(shapes, c10::hash<c10::IntArrayRef>()(tensor.sizes()));
           for (const sim::Range& range : ranges_of(tensor, written)) {
-            task.touch(range, &tensor.storage());
+            task.touch(range, &tensor.storage(), is_index);
           }
         }
       }
@@ -159,6 +161,10 @@ class Checker final : public sim::Observer, public device::KernelObserver {
     peaks_[physical_device] = std::max(peaks_[physical_device], used);
   }
 
+  void memory_refused(uint64_t bytes) override {
+    count({"out_of_memory", operator_or(""), latest_place()}, bytes);
+  }
+
   // A list of each subject's fields with its count and bytes, a list of peaks by device, and the
   // places.
   PyObject* report() {
@@ -169,9 +175,9 @@ class Checker final : public sim::Observer, public device::KernelObserver {
     lock.unlock();
     PyObject* rows = PyList_New(0);
     for (const auto& [of, total] : tally) {
-      append(rows,
-             Py_BuildValue("ssIisIiKK", of.kind, of.name, of.place, of.written, of.earlier_name,
-                           of.earlier_place, of.earlier_written, total.count, total.bytes));
+      append(rows, Py_BuildValue("ssIiisIiiKK", of.kind, of.name, of.place, of.written, of.is_index,
+                                 of.earlier_name, of.earlier_place, of.earlier_written,
+                                 of.earlier_is_index, total.count, total.bytes));
     }
     PyObject* devices = PyList_New(0);
     for (const auto& [device, peak] : peaks) {
@@ -191,18 +197,20 @@ class Checker final : public sim::Observer, public device::KernelObserver {
       caller.has_launched = true;
     }
 
-    void touch(const sim::Range& range, const c10::Storage* storage) {
+    void touch(const sim::Range& range, const c10::Storage* storage, bool is_index) {
       if (range.size == 0) {
         return;
       }
       const auto begin = reinterpret_cast<uintptr_t>(range.address);
       const uintptr_t end = begin + range.size;
       const Clock& clock = stream_ == nullptr ? checker_.order_.host : stream_->clock;
-      checker_.history_.check(begin, end, range.written, clock,
-                              [&](const Access& earlier) { race(earlier, range.written); });
+      checker_.history_.check(begin, end, range.written, clock, [&](const Access& earlier) {
+        race(earlier, range.written, is_index);
+      });
       // The host's own work is over before anything else is submitted.
       if (stream_ != nullptr) {
-        Access access{name_, place_, range.written, stream_->number, clock.of(stream_->number)};
+        Access access{name_,    place_,          range.written,
+                      is_index, stream_->number, clock.of(stream_->number)};
         if (storage != nullptr) {
           access.storage = storage->getWeakStorageImpl();
         }
@@ -211,13 +219,13 @@ class Checker final : public sim::Observer, public device::KernelObserver {
     }
 
    private:
-    void race(const Access& earlier, bool written) {
+    void race(const Access& earlier, bool written, bool is_index) {
       const char* kind = "race";
       if (earlier.storage) {
         kind = earlier.storage->expired() ? "race_on_reused_block" : "race_on_tensor";
       }
-      const Subject subject{kind,         name_,         place_,         written,
-                            earlier.name, earlier.place, earlier.written};
+      const Subject subject{kind,         name_,         place_,          written,         is_index,
+                            earlier.name, earlier.place, earlier.written, earlier.is_index};
       checker_.tally_[subject].count += counted_.insert(subject).second ? 1 : 0;
     }
 
@@ -257,7 +265,10 @@ class Checker final : public sim::Observer, public device::KernelObserver {
   static int count_pending_wait(void* checker) {
     auto& self = *static_cast<Checker*>(checker);
     self.wait_is_pending_ = false;
-    self.count({"host_wait", "synchronize", place_of_python_stack()});
+    // Exit handlers wait too, but for no line of the program.
+    if (in_program()) {
+      self.count({"host_wait", "synchronize", place_of_python_stack()});
+    }
     return 0;
   }
 

@@ -17,6 +17,7 @@ struct Access {
   const char* name;
   Place place;
   bool written;
+  bool is_index;
   size_t stream = 0;
   uint64_t tick = 0;
   // Whose memory it was, if a kernel made the access.

@@ -211,6 +211,8 @@ Place place_of_python_stack() {
   return thread.outermost == nullptr ? places().of_this_thread(latest_place()) : thread.place;
 }
 
+bool in_program() { return places().of_this_thread(0) != 0; }
+
 PyObject* list_places() { return places().list(); }
 
 }  // namespace npu::checks

@@ -27,6 +27,8 @@ Place latest_place();
 
 // These need the GIL.
 Place place_of_python_stack();
+// Whether this thread's stack has a frame that is not a framework's.
+bool in_program();
 // A list of (file, line, library's file, library's line), by place.
 PyObject* list_places();
 

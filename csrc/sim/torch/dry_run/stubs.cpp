@@ -80,9 +80,10 @@ int destroy_tensor_list(const TensorList* list) {
 // A result whose size depends on values keeps the size that torch_npu gave it, the largest.
 int view_shape(const void* handle, int64_t** sizes, uint64_t* rank) {
   const auto found = handles.find(handle);
-  if (found == handles.end() || found->second.empty()) {
+  if (running == nullptr || found == handles.end() || found->second.empty()) {
     return kNotSupported;
   }
+  running->add("guessed");
   const std::vector<int64_t>& known = found->second.front().sizes;
   *rank = known.size();
   *sizes = new int64_t[known.size()];

@@ -126,14 +126,28 @@ bool makes_host_wait(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> v
   return given_size ? values[*given_size].isNone() : !is_among(op, {"_ctc_loss"});
 }
 
+bool is_index(const c10::Argument& argument) {
+  const std::string& name = argument.name();
+  return name == "index" || name == "indices" || name == "offsets" || name == "mask";
+}
+
+// The schemas of batch norm do not say that it writes its running statistics.
+bool updates_statistics(const std::vector<c10::Argument>& formal,
+                        c10::ArrayRef<c10::IValue> values) {
+  const auto training = std::ranges::find(formal, "training", &c10::Argument::name);
+  return training != formal.end() && values[training - formal.begin()] == c10::IValue(true);
+}
+
 // Adds the tensors of a call's arguments or results. One that is only viewed is not touched.
 void add_uses(std::vector<Use>& uses, const std::vector<c10::Argument>& formal,
               c10::ArrayRef<c10::IValue> values, bool results) {
   for (size_t index = 0; index < values.size(); ++index) {
-    const bool written = is_written(formal[index]);
+    const bool written =
+        is_written(formal[index]) ||
+        (formal[index].name().starts_with("running_") && updates_statistics(formal, values));
     if (formal[index].alias_info() == nullptr || (written && !results)) {
       for_each_tensor(values[index], [&](const at::Tensor& tensor) {
-        uses.push_back({tensor, written || results});
+        uses.push_back({tensor, written || results, !results && is_index(formal[index])});
       });
     }
   }
@@ -173,7 +187,7 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     add_uses(uses, schema.arguments(), torch::jit::last(*stack, count), /*results=*/false);
   }
   Aliases aliases;
-  {
+  try {
     const HostScope scope;
     for (size_t index = 0; index < count; ++index) {
       const c10::Argument& argument = schema.arguments()[index];
@@ -189,6 +203,12 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
     const Redirect redirect;
     op.redispatchBoxed(c10::DispatchKeySet(key), stack);
+  } catch (...) {
+    // A race may be why it failed, as with indices that have not arrived.
+    if (observer != nullptr) {
+      observer->ran(lane().submitted_stream(), uses, /*host_waits=*/false);
+    }
+    throw;
   }
   // Autograd leaves it to a foreach kernel to bump the versions of what it writes.
   aliases.write_back(/*bump_versions=*/is_foreach(op));

@@ -10,6 +10,8 @@ namespace npu::device {
 struct Use {
   at::TensorBase tensor;
   bool written;
+  // It says which elements of another tensor the kernel touches, and is itself read whole.
+  bool is_index = false;
 };
 
 class KernelObserver {

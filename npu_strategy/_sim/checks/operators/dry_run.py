@@ -27,6 +27,12 @@ EXEMPT = (
     "aten::_scaled_dot_product_flash_attention_for_cpu",
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward",
 )
+# torch_npu keeps the padding in a packed sequence, so its kernels refuse the CPU's shorter one.
+_OF_PACKED_SEQUENCES = (
+    "aten::_pad_packed_sequence",
+    *(f"aten::{cell}.data" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu")),
+)
+_OTHER_OPERANDS = "On Ascend it would get other operands."
 
 _UNKNOWABLE = {
     "graph_engine": "It runs on CANN's graph engine, whose limits are not known.",
@@ -48,7 +54,7 @@ def findings_of(trace: Trace, chip: str) -> list[Finding]:
     if trace.operator == _TO_CPU:
         return [wording.unnamed_fallback()]
     if trace.operator in EXEMPT:
-        return [wording.not_checked(trace.operator, "On Ascend it would get other operands.")]
+        return [wording.not_checked(trace.operator, _OTHER_OPERANDS)]
     found = [*_of_calls(trace, chip), *_of_events(trace)]
     # On hardware the first refusal ends the call.
     found = [finding for finding in found if finding.severity == "error"][:1] or found
@@ -105,6 +111,8 @@ def _of_events(trace: Trace) -> Iterator[Finding]:
         yield wording.not_checked(operator, f"The dry run could not go on: {said}")
     elif "raised" in events and "guessed" in events:
         yield wording.not_checked(operator, "It reads values, which a dry run does not have.")
+    elif "raised" in events and operator in _OF_PACKED_SEQUENCES:
+        yield wording.not_checked(operator, _OTHER_OPERANDS)
     elif "raised" in events:
         yield wording.refused_by_torch_npu(operator, events["raised"])
     for event in events.keys() & _UNKNOWABLE:

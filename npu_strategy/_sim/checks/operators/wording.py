@@ -13,7 +13,10 @@ _STAY = "Each call waits for the device and copies both ways. Keep it out of the
 def refused_dtype(operator: str, function: str, dtype: str, accepted: list[str]) -> Finding:
     evidence = f"{_SOURCE}: {function} takes {', '.join(accepted)} there."
     message = f"{function} refuses {dtype}."
-    return Finding("refused", "error", operator, message, evidence, _cast(dtype, accepted))
+    # torch_npu starts a window from an `arange`, which is of integers unless a dtype is given.
+    is_window = "_window" in operator and dtype == "int64"
+    remedy = "Pass dtype=torch.float32." if is_window else _cast(dtype, accepted)
+    return Finding("refused", "error", operator, message, evidence, remedy)
 
 
 def undocumented_dtype(operator: str, function: str, dtype: str, accepted: list[str]) -> Finding:
