@@ -102,6 +102,20 @@ def test_histc_counts_integers_too(dtype):
     assert (counts.tolist(), counts.dtype, counts.device) == ([1, 1, 0, 2], dtype, NPU)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_batch_norm_takes_16_bit_weights_beside_float32_statistics(dtype, training):
+    batch = torch.randn(8, 3, 4).to(dtype)
+    expected, found = nn.BatchNorm1d(3), nn.BatchNorm1d(3, device=NPU)
+    for weight in found.parameters():
+        weight.data = weight.data.to(dtype)
+    expected.train(training)(batch).pow(3).sum().backward()
+    found.train(training)(batch.to(NPU)).pow(3).sum().backward()
+    assert (found.weight.grad.device, found.weight.grad.dtype) == (NPU, dtype)
+    torch.testing.assert_close(found.weight.grad.cpu(), expected.weight.grad.to(dtype))
+    torch.testing.assert_close(found.running_var.cpu(), expected.running_var)
+
+
 def test_a_sparse_embedding_trains():
     def step(weight, rows):
         weight.requires_grad_()

@@ -111,6 +111,25 @@ at::Tensor histc(const at::Tensor& self, int64_t bins, const at::Scalar& min,
   return cast(at::histc_out(counts, values, bins, min, max), self.scalar_type());
 }
 
+// CANN takes 16-bit weights beside float32 statistics, as DeepSpeed leaves them. The CPU does not.
+void run_batch_norm(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const size_t first = stack->size() - op.schema().arguments().size();
+  const auto argument = [&](const char* name) -> c10::IValue* {
+    const std::optional<int> index = op.schema().argumentIndexWithName(name);
+    c10::IValue* value = index ? &(*stack)[first + *index] : nullptr;
+    return value != nullptr && value->isTensor() && value->toTensor().defined() ? value : nullptr;
+  };
+  const c10::IValue* mean = argument("running_mean");
+  if (mean != nullptr && mean->toTensor().scalar_type() == c10::kFloat) {
+    for (c10::IValue* value : {argument("weight"), argument("bias")}) {
+      if (value != nullptr && c10::isReducedFloatingType(value->toTensor().scalar_type())) {
+        *value = at::empty_like(value->toTensor(), c10::kFloat).copy_(value->toTensor().detach());
+      }
+    }
+  }
+  run_on_host(op, stack);
+}
+
 // Some of these replace torch_npu's kernels, on purpose.
 class IgnoreWarnings final : public c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -127,6 +146,9 @@ void register_everything() {
   aten.impl("copy_", TORCH_FN(copy_into));
   aten.impl("native_dropout", torch::CppFunction::makeFromBoxedFunction<run_without_aliasing<>>());
   aten.impl("histc", TORCH_FN(histc));
+  for (const char* name : {"native_batch_norm", "native_batch_norm_backward"}) {
+    aten.impl(name, torch::CppFunction::makeFromBoxedFunction<run_batch_norm>());
+  }
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 
   auto* own = new torch::Library(torch::Library::FRAGMENT, "npu_strategy", {}, __FILE__, __LINE__);
