@@ -6,29 +6,22 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
-import psutil
 import pytest
 import torch
 
 from npu_strategy._backend.rendezvous import fresh_store
 from tests.support import placement
-from tests.support.process import ROOT, run
+from tests.support.process import ROOT, is_alive, run
 from tests.support.ranks import free_port
 
 JOB = ("-m", "tests.distributed.restartable")
 
 
 def assert_all_ended(directory, processes):
-    def alive(process):
-        try:
-            return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
     started = [int(file.stem) for file in directory.glob("*.pid")]
     assert len(started) == processes
     deadline = time.monotonic() + 120
-    while any(map(alive, started)):
+    while any(map(is_alive, started)):
         assert time.monotonic() < deadline
         time.sleep(0.1)
 

@@ -1,10 +1,8 @@
-import contextlib
 import json
 import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from npu_strategy._config import Config
@@ -12,7 +10,7 @@ from npu_strategy._sim.checks.records import Record
 from npu_strategy.cli import main
 from npu_strategy.cli.preflight import report, table
 from tests.preflight.support import of_kind, preflight
-from tests.support.process import ROOT, environment
+from tests.support.process import ROOT, environment, is_alive
 
 ENDLESS = ["-m", "tests.preflight.jobs.endless"]
 
@@ -32,18 +30,24 @@ def test_steps_counts_each_step_once_and_leaves_no_helper(tmp_path):
     result, found = preflight(tmp_path, "--steps", "4", "-m", "tests.preflight.jobs.steps")
     assert found["steps"] == result.stdout.count("stepping") == 4
     assert of_kind(found["findings"], "changing_shapes") == []
-    helper = int((result.stdout.partition("helper:")[2]).split()[0])
-    with contextlib.suppress(psutil.NoSuchProcess):
-        assert psutil.Process(helper).status() == psutil.STATUS_ZOMBIE
+    assert not is_alive(int(result.stdout.partition("helper:")[2].split()[0]))
 
 
-def test_running_out_of_memory_is_a_finding_and_exiting_is_not(tmp_path):
+def test_running_out_of_memory_is_a_finding(tmp_path):
     script = tmp_path / "train.py"
     script.write_text("import torch\ntorch.empty(1 << 36, device='npu')\n")
     _, found = preflight(tmp_path, script)
     alarms = [finding for finding in found["findings"] if finding["severity"] != "note"]
     assert [(finding["kind"], finding["line"]) for finding in alarms] == [("memory", 2)]
     assert "synchronize" not in [finding["operator"] for finding in found["findings"]]
+
+
+def test_waits_at_exit_are_not_the_jobs(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("import torch\ntorch.ones(4, device='npu') + 1\n")
+    _, found = preflight(tmp_path, script)
+    assert [device["id"] for device in found["devices"]] == [0]
+    assert of_kind(found["findings"], "host_wait") == []
 
 
 @pytest.mark.no_device

@@ -7,6 +7,8 @@ import sys
 import textwrap
 from pathlib import Path
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 
 _OURS = (
@@ -47,3 +49,10 @@ def run_python(code, **options):
 def last_json(result):
     """What the child printed last. torch_npu prints lines of its own before it."""
     return json.loads(result.stdout.splitlines()[-1])
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

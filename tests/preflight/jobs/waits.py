@@ -140,9 +140,9 @@ def event_of_another_device():
     event = events.Event()
     event.record(torch.npu.current_stream(0))
     event.wait(torch.npu.current_stream(1))
+    # The transport's own wait is left out, so that only the event orders the copy.
     with comm.transport("copy"), without_host_wait(0):
         comm.broadcast(source, out=[target])
-    del target
 
 
 def share_after_a_write():
@@ -175,9 +175,7 @@ def open_a_copy():
 
 
 def drop_what_was_shared():
-    handle = share_after_a_write()
-    with torch.npu.stream(torch.npu.Stream(0)):
-        handle.open().sum()
+    share_and_open()
     ipc.collect()
     ones()
 
