@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from npu_strategy.parallel import saved_copies, torch_internals
 from npu_strategy.parallel.aliases import Watch
-from npu_strategy.parallel.split import Split, copy_to_first, meta_of, use, wrap
+from npu_strategy.parallel.split import Split, meta_of, use, wrap
+from npu_strategy.parallel.split_operands import SplitOperands
 from npu_strategy.parallel.torch_internals import DisableTorchFunction
-from npu_strategy.parallel.transfers import Cut, broadcast, gather, memory_order, npu, scatter
+from npu_strategy.parallel.transfers import Cut, broadcast, memory_order, npu, scatter
 from npu_strategy.parallel.weak import follow
 
 # Weights travel, and their gradients are summed, in groups of about this many bytes. Until its sum
@@ -78,6 +79,7 @@ class Placement:
         self.devices, self._modules, self._on_sum = devices, modules, on_sum
         self.may_cut = bool(devices)
         self.entries: dict[int, _Entry] = {}
+        self.split_operands = SplitOperands(modules)
         self._groups: dict[int, list[Tensor]] | None = None
 
     def split(self, x: Tensor, axes: Collection[int]) -> Split:
@@ -103,7 +105,7 @@ class Placement:
         if tensor.shape[cut.axis] != cut.length:
             raise Decline
         if type(tensor) is Split:
-            return _make_from_split(tensor, cut, cut)
+            return self.split_operands.pieces(_meeting(tensor, cut), cut)
         entry = self._entry(_on_first(tensor, cut))
         if cut not in entry.made:
             # The next use may need a gradient, even if this one does not.
@@ -114,7 +116,7 @@ class Placement:
     def copies(self, tensor: Tensor, cut: Cut) -> Sequence[Tensor]:
         """Return all the values of a tensor, to be read, on each device that `cut` gives rows."""
         if type(tensor) is Split:
-            found = _make_from_split(tensor, cut, cut.devices)
+            found = self.split_operands.copies(_meeting(tensor, cut), cut.devices)
         elif tensor.is_cpu:
             found = [tensor] * len(cut.devices)
         else:
@@ -191,6 +193,7 @@ class Placement:
     def clear(self) -> None:
         """Free the copies, except those that a graph has saved."""
         self.entries.clear()
+        self.split_operands.clear()
 
 
 def even_sizes(length: int, count: int) -> tuple[int, ...]:
@@ -211,20 +214,18 @@ def _is_much_of(base: Tensor, view: Tensor) -> bool:
     return bool(is_within and is_run and 0 < base.numel() <= 2 * view.numel())
 
 
-def _make_from_split(x: Split, cut: Cut, key: _Key) -> Sequence[Tensor]:
-    """Cut a split tensor in another way, or copy it to every device, by way of the first."""
-    own = x.cut
-    made = _make(_on_first(copy_to_first(x), cut), key)
-    if torch.is_grad_enabled():
-        saved_copies.track(x.pieces, made, lambda pieces: _make(gather(pieces, own), key))
-    return made
-
-
 def _make(tensor: Tensor, key: _Key) -> Sequence[Tensor]:
     """Cut a tensor of the first device, or copy it to every device, as `key` says."""
     if isinstance(key, Cut):
         return scatter(tensor, key)
     return [copy for (copy,) in broadcast([tensor], key)]
+
+
+def _meeting(x: Split, cut: Cut) -> Split:
+    """Return a split tensor, or decline the call if it has another first device than `cut`."""
+    if x.cut.devices[0] != cut.devices[0]:
+        raise Decline
+    return x
 
 
 def _on_first(tensor: Tensor, cut: Cut) -> Tensor:
