@@ -3,11 +3,13 @@
 import copy
 import dataclasses
 from collections import UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+
+_USUAL_LEAVES = frozenset({int, float, bool, str, slice, type(None), torch.dtype, torch.Size})
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
@@ -19,13 +21,30 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return value if all(after[key] is before[key] for key in before) else rebuild(value, after)
 
 
-def leaves(value: Any, _within: tuple[int, ...] = ()) -> Iterator[Any]:
-    """Yield all that is no container, depth first. A container within itself is entered once."""
-    if (found := members(value)) is None:
-        yield value
-    elif id(value) not in _within:
-        for _, member in found:
-            yield from leaves(member, (*_within, id(value)))
+def leaves(value: Any) -> list[Any]:
+    """List all that is no container, depth first. A container within itself is entered once."""
+    found: list[Any] = []
+    _collect((value,), found, ())
+    return found
+
+
+def _collect(values: Iterable[Any], found: list[Any], within: tuple[int, ...]) -> None:
+    """Add the leaves of these values to `found`. `within` has the ids of the open containers.
+
+    `npu_dp` walks the arguments of many calls, so the usual types are tried before `members`.
+    """
+    for value in values:
+        kind = type(value)
+        if kind in _USUAL_LEAVES or isinstance(value, torch.Tensor):
+            found.append(value)
+        elif id(value) in within:
+            continue
+        elif kind is tuple or kind is list or kind is dict:
+            _collect(value.values() if kind is dict else value, found, (*within, id(value)))
+        elif (inner := members(value)) is None:
+            found.append(value)
+        else:
+            _collect((member for _, member in inner), found, (*within, id(value)))
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

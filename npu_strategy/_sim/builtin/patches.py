@@ -23,7 +23,7 @@ def _collective(name: str, stock: Stock, *args: Any, **kwargs: Any) -> Any:
 
     torch's own call `torch._C` functions that only a CUDA build has, and torch_npu replaces.
     """
-    leaves = list(_tree.leaves((args, kwargs)))
+    leaves = _tree.leaves((args, kwargs))
     places = [leaf.device if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     if any(str(place).startswith("cuda") for place in places):
         return stock(*args, **kwargs)

@@ -192,6 +192,8 @@ def axes_of(value: Any, ndim: int) -> list[int]:
 
     A bad argument is declined, so that the function itself reports it.
     """
+    if type(value) is int and -ndim <= value < ndim:
+        return [value % ndim]
     if value is None:
         return list(range(ndim))
     axes = list(value) if isinstance(value, list | tuple) else [value]

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,9 @@ from npu_strategy.parallel.rules import layouts
 from npu_strategy.parallel.rules.call import Apply, Call, axes_of, for_each_piece, result
 from npu_strategy.parallel.split import Split, meta_of, use, wrap
 from npu_strategy.parallel.transfers import Cut
+
+# These keywords of the usual activations hold no tensor, and name no device.
+_PLAIN_OPTIONS = frozenset({"approximate", "inplace", "negative_slope"})
 
 
 def leader(tensors: Any) -> Split:
@@ -60,8 +64,9 @@ def _alike(args: Sequence[Any]) -> list[Any] | None:
 
 def pointwise(call: Call) -> Any:
     """Run a function whose tensor arguments all broadcast against one another."""
-    if not call.kwargs and (columns := _alike(call.args)):
-        return result(for_each_piece(call.input.cut, call.func, columns), call.input)
+    if _PLAIN_OPTIONS.issuperset(call.kwargs) and (columns := _alike(call.args)):
+        func = partial(call.func, **call.kwargs) if call.kwargs else call.func
+        return result(for_each_piece(call.input.cut, func, columns), call.input)
     x = call.input if call.is_in_place else leader((*call.args, *call.kwargs.values()))
     if call.kwargs.get("device") is not None:
         if torch.device(call.kwargs["device"]) != x.device:

@@ -48,7 +48,7 @@ def _contract(
 
 def linear(call: Call) -> Any:
     """Run `linear` on each device's rows."""
-    bias = call.bind("input weight bias").get("bias")
+    bias = call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
     if bias is not None and bias.ndim > 1:  # It may differ from row to row.
         raise Decline
     return _each_row(call)

@@ -31,6 +31,7 @@ from npu_strategy.parallel.torch_internals import DisableTorchDispatch, is_alias
 from npu_strategy.parallel.transfers import Cut, gather
 
 _ALL = slice(None)
+_BOUNDS = frozenset({int, type(None)})
 
 
 def _view(x: Split, pieces: list[Tensor], cut: Cut, meta: Tensor) -> Split:
@@ -144,10 +145,14 @@ def _cut_of_reshaped(cut: Cut, old: torch.Size, new: torch.Size) -> Cut | None:
 def permute(call: Call) -> Any:
     """Run a function that reorders axes."""
     x, meta = call.input, _on_meta(call)
-    # Only the split axis of this probe has length 2, so its result shows where that axis goes.
-    shape = [1 + (axis == x.cut.axis) for axis in range(x.ndim)]
-    axis = _on_meta(call, dense_meta(shape, x.dtype, ())).shape.index(2)
+    axis = _on_meta(call, _probe(x.ndim, x.cut.axis)).shape.index(2)
     return _view(x, _views_of_pieces(call, x), x.cut.along(axis), meta)
+
+
+@functools.cache
+def _probe(ndim: int, split_axis: int) -> Tensor:
+    """Make a meta tensor in which only the split axis has length 2, to show where that goes."""
+    return dense_meta([1 + (axis == split_axis) for axis in range(ndim)], torch.float32, ())
 
 
 def expand(call: Call) -> Any:
@@ -254,7 +259,7 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype in (torch.bool, torch.uint8)
 
 
-def _parse(x: Split, given: Any) -> tuple[list[Any], int]:
+def _parse(ndim: int, split_axis: int, given: Any) -> tuple[list[Any], int]:
     """Return an index with an item for every axis, and the position of the split axis's item.
 
     A mask stands for as many axes as it has. Anything unusual in the index is declined.
@@ -268,17 +273,42 @@ def _parse(x: Split, given: Any) -> tuple[list[Any], int]:
             raise Decline
         widths.append(0 if item is None or item is ... else item.ndim if _is_mask(item) else 1)
     ellipses = [position for position, item in enumerate(index) if item is ...] or [len(index)]
-    missing, at = x.ndim - sum(widths), ellipses[0]
+    missing, at = ndim - sum(widths), ellipses[0]
     if missing < 0 or len(ellipses) > 1:
         raise Decline
     index[at : at + 1], widths[at : at + 1] = [_ALL] * missing, [1] * missing
     ends = itertools.accumulate(widths)
-    return index, next(position for position, end in enumerate(ends) if end > x.cut.axis)
+    return index, next(position for position, end in enumerate(ends) if end > split_axis)
 
 
 def _kept(items: Sequence[Any]) -> int:
     """Count the axes that these items of an index leave in the result, arrays aside."""
     return sum(item is None or type(item) is slice for item in items)
+
+
+def _key_of_basic(index: Any) -> tuple[Any, ...] | None:
+    """Return an index of ints, slices of ints, None and `...` in a form that can be hashed."""
+    key = []
+    for item in index if type(index) is tuple else (index,):
+        if type(item) is slice:
+            item = item.start, item.stop, item.step
+            if not _BOUNDS.issuperset(map(type, item)):
+                return None
+        elif item is not ... and type(item) not in _BOUNDS:
+            return None
+        key.append(item)
+    return tuple(key)
+
+
+@functools.lru_cache(4096)
+def _plan_of_slice(meta: Tensor, cut: Cut, key: tuple[Any, ...]) -> tuple[Cut, Tensor] | None:
+    """Return the cut and the meta tensor of a view that keeps all of the split axis, or None."""
+    given = tuple(slice(*item) if type(item) is tuple else item for item in key)
+    index, position = _parse(meta.ndim, cut.axis, given)
+    if index[position] != _ALL:
+        return None
+    with DisableTorchDispatch():
+        return cut.along(_kept(index[:position])), meta[tuple(index)]
 
 
 def getitem(call: Call) -> Any:
@@ -287,8 +317,10 @@ def getitem(call: Call) -> Any:
     Four forms need no gather: slices and ints; arrays on other axes than the split one; a mask that
     begins at the split axis; and `x[rows, columns]`.
     """
-    x = call.input
-    index, position = _parse(x, call.bind("input index")["index"])
+    x, given = call.input, call.bind("input index")["index"]
+    if (key := _key_of_basic(given)) and (plan := _plan_of_slice(meta_of(x), x.cut, key)):
+        return _view(x, [piece[given] for piece in use(x)], *plan)
+    index, position = _parse(x.ndim, x.cut.axis, given)
     item, axis = index[position], _kept(index[:position])
     arrays = [at for at, each in enumerate(index) if not _is_basic(each)]
     if not arrays and type(item) is slice:
@@ -346,7 +378,7 @@ def _picked(call: Call, x: Split, index: list[Any]) -> Tensor:
 def setitem(call: Call) -> None:
     """Run `x[index] = value` as `fill_`, `copy_` or `masked_fill_`, which have rules."""
     x, (_, given, value) = call.input, call.args
-    index, _ = _parse(x, given)
+    index, _ = _parse(x.ndim, x.cut.axis, given)
     is_number = isinstance(value, bool | int | float)
     with call.mode:
         if all(map(_is_basic, index)) and (is_number or isinstance(value, Tensor)):
