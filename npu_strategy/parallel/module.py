@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from npu_strategy import _runtime
 from npu_strategy._tree import members, rebuild
 from npu_strategy.parallel import sharding
+from npu_strategy.parallel.broadcasts import broadcast
 from npu_strategy.parallel.engine import Engine
-from npu_strategy.parallel.transfers import broadcast
 
 M = TypeVar("M", bound=nn.Module)
 

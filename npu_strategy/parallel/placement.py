@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from npu_strategy.parallel import saved_copies, torch_internals
 from npu_strategy.parallel.aliases import Watch
+from npu_strategy.parallel.broadcasts import broadcast
 from npu_strategy.parallel.split import Split, meta_of, use, wrap
 from npu_strategy.parallel.split_operands import SplitOperands
 from npu_strategy.parallel.torch_internals import DisableTorchFunction
-from npu_strategy.parallel.transfers import Cut, broadcast, memory_order, npu, scatter
+from npu_strategy.parallel.transfers import Cut, memory_order, npu, scatter
 from npu_strategy.parallel.weak import follow
 
 # Weights travel, and their gradients are summed, in groups of about this many bytes. Until its sum

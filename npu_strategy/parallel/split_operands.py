@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from npu_strategy.parallel import saved_copies
+from npu_strategy.parallel.broadcasts import broadcast
 from npu_strategy.parallel.split import Split, copy_to_first
-from npu_strategy.parallel.transfers import Cut, broadcast, gather, scatter
+from npu_strategy.parallel.transfers import Cut, gather, scatter
 
 
 class SplitOperands:

@@ -1,4 +1,4 @@
-"""Differentiable scatter, gather and broadcast between the first device and all the others.
+"""Differentiable scatter and gather between the first device and all the others.
 
 Every device takes part in every transfer, if need be with no bytes. A subset of the devices would
 need a communicator of its own, or copies that make the host wait.
@@ -6,15 +6,14 @@ need a communicator of its own, or copies that make the host wait.
 
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_strategy import comm
-from npu_strategy.parallel import idle_weights
 from npu_strategy.parallel.crossing import Gradients, cross
 from npu_strategy.parallel.torch_internals import DisableTorchDispatch
 
@@ -92,7 +91,7 @@ def memory_order(tensor: Tensor) -> list[int]:
 
 
 @contextmanager
-def _transferring() -> Iterator[None]:
+def transferring() -> Iterator[None]:
     """Keep other threads' transfers, dispatch modes and autograd out of a transfer.
 
     Selective checkpointing counts operators in a dispatch mode, and needs the same count when it
@@ -109,7 +108,7 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 def scatter(tensor: Tensor, cut: Cut) -> list[Tensor]:
     """Cut a tensor of the first device into pieces. The first piece may share its memory."""
-    with _transferring():
+    with transferring():
         order = [*range(tensor.ndim)] if tensor.is_contiguous() else memory_order(tensor)
         axis, back = order.index(cut.axis), inverse(order)
         blocks = tensor.permute(order).unflatten(axis, (cut.blocks, -1))
@@ -127,7 +126,7 @@ def scatter(tensor: Tensor, cut: Cut) -> list[Tensor]:
 
 def gather(pieces: Sequence[Tensor], cut: Cut, order: Sequence[int] | None = None) -> Tensor:
     """Join pieces into a new tensor on the first device, whose axes lie in memory in `order`."""
-    with _transferring():
+    with transferring():
         order = order or range(pieces[0].ndim)
         axis = order.index(cut.axis)
         blocks = [piece.permute(*order).unflatten(axis, (cut.blocks, -1)) for piece in pieces]
@@ -163,49 +162,3 @@ def _zeros(like: Tensor, axis: int, length: int, device: int) -> Tensor:
     """Make zeros on `device`, shaped as `like` but for the length of one axis."""
     shape = (*like.shape[:axis], length, *like.shape[axis + 1 :])
     return torch.zeros(shape, dtype=like.dtype, device=npu(device))
-
-
-def broadcast(
-    tensors: Sequence[Tensor], devices: tuple[int, ...], on_sum: Callable[[], None] | None = None
-) -> list[Sequence[Tensor]]:
-    """Copy tensors of the first device to every device, and return `copies[rank][position]`.
-
-    Either all of them require a gradient or none does, and if there are several, all are leaves.
-    The copies hang in the graph under the originals. So gradient hooks, accumulation, scaling and
-    clipping all see ordinary gradients, at the ordinary time.
-    """
-    with _transferring():
-        rows = comm.broadcast_coalesced(tensors, devices)
-        rows[0] = list(map(Tensor.detach, tensors))
-
-    group = tensors if len(tensors) > 1 else ()  # A lone tensor may be large, and need not live on.
-
-    def backward(rows: list[Gradients]) -> Gradients:
-        if on_sum is not None:
-            on_sum()
-        if not torch.is_grad_enabled() and all(g is not None for row in rows for g in row):
-            return _add_up(rows, devices)
-        sums = _add_up_with_care(rows, Cut(devices, 0, (1,) * len(devices)))
-        for weight, gradient in zip(group, sums, strict=False):
-            if gradient is None and weight.requires_grad and weight.is_leaf:
-                idle_weights.mute(weight)
-        return sums
-
-    return cross(tensors, rows, devices, backward)
-
-
-def _add_up(rows: Iterable[Any], devices: tuple[int, ...]) -> Sequence[Tensor]:
-    """Sum each weight's gradients on the first device. There is one row for each device."""
-    with _transferring():
-        return comm.reduce_add_coalesced(rows, devices[0])
-
-
-def _add_up_with_care(rows: list[Gradients], each: Cut) -> Gradients:
-    """Sum the devices' gradients where some are missing, or where the sum needs a derivative."""
-    columns = zip(*rows, strict=True)
-    stacks = [filled([g if g is None else g[None] for g in column], each) for column in columns]
-    if torch.is_grad_enabled():
-        return [gather(stack, each).sum(0) if stack else None for stack in stacks]
-    used = [[gradient[0] for gradient in stack] for stack in stacks if stack]
-    sums = iter(_add_up(zip(*used, strict=True), each.devices))
-    return [next(sums) if stack else None for stack in stacks]

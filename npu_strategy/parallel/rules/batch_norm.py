@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_strategy.parallel.broadcasts import broadcast
 from npu_strategy.parallel.crossing import Gradients, cross
 from npu_strategy.parallel.placement import Decline
 from npu_strategy.parallel.rules import layouts
 from npu_strategy.parallel.rules.call import Call
 from npu_strategy.parallel.rules.elementwise import samples
 from npu_strategy.parallel.split import Split, use
-from npu_strategy.parallel.transfers import Cut, broadcast, filled, gather, scatter
+from npu_strategy.parallel.transfers import Cut, filled, gather, scatter
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
