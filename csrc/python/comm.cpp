@@ -53,6 +53,15 @@ void bind_batch(py::module_& module) {
               size_t bytes, cann::DataType type) {
              batch.add(core::comm::Sum{root, pointers(inputs), pointers(outputs), bytes, type});
            })
+      .def("all_gather",
+           [](Batch& batch, const Numbers& inputs, const Numbers& outputs, size_t bytes) {
+             batch.add(core::comm::AllGather{pointers(inputs), pointers(outputs), bytes});
+           })
+      .def("reduce_scatter",
+           [](Batch& batch, const Numbers& inputs, const Numbers& outputs, size_t bytes,
+              cann::DataType type) {
+             batch.add(core::comm::ReduceScatter{pointers(inputs), pointers(outputs), bytes, type});
+           })
       .def_property_readonly("devices", &Batch::devices)
       .def_property_readonly("crosses_devices", &Batch::crosses_devices)
       .def(

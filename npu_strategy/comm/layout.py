@@ -51,7 +51,7 @@ class Bucket:
         """Add tensors of one shape, given by their positions, each at an aligned offset."""
         element = self.dtype.itemsize
         size = shape.numel() * element
-        start, pitch = _aligned(self.nbytes), _aligned(size)
+        start, pitch = aligned(self.nbytes), aligned(size)
         strides = torch.empty(shape, device="meta").stride()
         self.runs.append(
             _Run((len(members), *shape), (pitch // element, *strides), start // element)
@@ -63,7 +63,8 @@ class Bucket:
         self.has_gaps = sum(self.sizes) != self.nbytes
 
 
-def _aligned(size: int) -> int:
+def aligned(size: int) -> int:
+    """Round a number of bytes up to where the next tensor in a buffer may begin."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -83,13 +84,13 @@ class Layout:
 
         filling: dict[torch.dtype, Bucket] = {}
         for (shape, dtype), members in sorted(alike.items(), key=lambda item: item[0][0].numel()):
-            pitch = max(_aligned(shape.numel() * dtype.itemsize), 1)
+            pitch = max(aligned(shape.numel() * dtype.itemsize), 1)
             while members:
                 bucket = filling.get(dtype)
-                if bucket is None or _aligned(bucket.nbytes) + pitch > buffer_size:
+                if bucket is None or aligned(bucket.nbytes) + pitch > buffer_size:
                     bucket = filling[dtype] = Bucket(dtype)
                     self.buckets.append(bucket)
-                room = max((buffer_size - _aligned(bucket.nbytes)) // pitch, 1)
+                room = max((buffer_size - aligned(bucket.nbytes)) // pitch, 1)
                 bucket.append(members[:room], shape)
                 members = members[room:]
 

@@ -86,6 +86,11 @@ def hccl_sum_type(dtype: torch.dtype) -> _C.DataType | None:
     return None
 
 
+def fits_one_call(size: int) -> bool:
+    """Whether HCCL takes this many bytes from each device in a call that cannot be cut up."""
+    return size <= _MAX_COUNT
+
+
 def new_batch(devices: Sequence[int]) -> _C.Batch:
     """Begin a list of transfers among these devices, which it refers to by their positions."""
     # Check first: allocating or draining a queue could wait for a collective that has failed.

@@ -21,6 +21,11 @@ void check_address(Address address) {
   require(address != nullptr, "A tensor has elements but no memory. Was its storage freed?");
 }
 
+bool needs_hccl(const Step& step) {
+  return std::holds_alternative<Sum>(step) || std::holds_alternative<AllGather>(step) ||
+         std::holds_alternative<ReduceScatter>(step);
+}
+
 }  // namespace
 
 size_t element_size(cann::DataType type) {
@@ -115,6 +120,29 @@ void Batch::add(Sum step) {
   }
 }
 
+void Batch::add(AllGather step) {
+  require(devices_.size() > 1, "an all-gather needs two devices");
+  require(step.bytes_each <= max_count_, "the parts of an all-gather are too long for one call");
+  if (step.bytes_each > 0) {
+    check_one_each(step.inputs);
+    check_one_each(step.outputs);
+    steps_.emplace_back(std::move(step));
+  }
+}
+
+void Batch::add(ReduceScatter step) {
+  const size_t element = element_size(step.type);
+  require(devices_.size() > 1, "a sum needs two devices");
+  require(step.bytes_each % element == 0, "a sum needs whole elements");
+  require(step.bytes_each / element <= max_count_,
+          "the parts of a reduce-scatter are too long for one call");
+  if (step.bytes_each > 0) {
+    check_one_each(step.inputs);
+    check_one_each(step.outputs);
+    steps_.emplace_back(std::move(step));
+  }
+}
+
 void Batch::pack(size_t place, Address base, std::span<const size_t> offsets,
                  std::span<const size_t> sizes, std::span<const std::optional<Address>> sources) {
   require(offsets.size() == sources.size() && sizes.size() == sources.size(),
@@ -140,9 +168,7 @@ void Batch::launch_on_hccl(const std::vector<cann::StreamHandle>& streams) const
 }
 
 void Batch::launch_as_copies(const std::vector<cann::StreamHandle>& streams) const {
-  require(std::ranges::none_of(steps_,
-                               [](const Step& step) { return std::holds_alternative<Sum>(step); }),
-          "copies cannot carry a sum");
+  require(std::ranges::none_of(steps_, needs_hccl), "copies cannot carry a sum or an all-gather");
   run_as_copies(*this, checked_streams(streams));
 }
 

@@ -54,7 +54,23 @@ struct Sum {
   cann::DataType type;
 };
 
-using Step = std::variant<LocalCopy, Transfer, Broadcast, Scatter, Sum>;
+// Each output gets every input. They lie in the order of HCCL's ranks, which is that of the
+// devices' indices and not that of their places.
+struct AllGather {
+  std::vector<Address> inputs;
+  std::vector<Address> outputs;
+  size_t bytes_each;
+};
+
+// Each input has a part for every device, in that same order. An output gets the sum of its parts.
+struct ReduceScatter {
+  std::vector<Address> inputs;
+  std::vector<Address> outputs;
+  size_t bytes_each;
+  cann::DataType type;
+};
+
+using Step = std::variant<LocalCopy, Transfer, Broadcast, Scatter, Sum, AllGather, ReduceScatter>;
 
 // Steps are checked as they are added, so a bad one is refused before any device has work.
 class NPU_API Batch {
@@ -67,12 +83,16 @@ class NPU_API Batch {
   void add(Broadcast step);
   void add(Scatter step);
   void add(Sum step);
+  // These two cannot be cut into shorter calls, so a part may have at most `max_count` elements.
+  void add(AllGather step);
+  void add(ReduceScatter step);
   // Copies each source to `base` plus its offset. An absent source is skipped.
   void pack(size_t place, Address base, std::span<const size_t> offsets,
             std::span<const size_t> sizes, std::span<const std::optional<Address>> sources);
 
   // Both take one stream for each device, and order the steps with those streams' other work.
-  // HCCL only enqueues. Copies also make the host wait, and cannot carry a Sum.
+  // HCCL only enqueues. Copies also make the host wait, and cannot carry a Sum, an AllGather or a
+  // ReduceScatter.
   void launch_on_hccl(const std::vector<cann::StreamHandle>& streams) const;
   void launch_as_copies(const std::vector<cann::StreamHandle>& streams) const;
 

@@ -99,6 +99,8 @@ class Copier {
   }
 
   void operator()(const Sum& /*refused by Batch*/) {}
+  void operator()(const AllGather& /*refused by Batch*/) {}
+  void operator()(const ReduceScatter& /*refused by Batch*/) {}
 
   // Afterwards the caller may overwrite or free any source.
   void finish() {

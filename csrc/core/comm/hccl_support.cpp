@@ -38,7 +38,7 @@ bool suits_first_generation(const std::vector<int>& devices) {
 
 std::string hccl_obstacle(const std::vector<int>& devices) {
   for (const char* function : {"HcclCommInitAll", "HcclCommDestroy", "HcclBroadcast", "HcclReduce",
-                               "HcclSend", "HcclRecv"}) {
+                               "HcclAllGather", "HcclReduceScatter", "HcclSend", "HcclRecv"}) {
     if (!cann::has(function)) {
       return std::string("this CANN has no ") + function;
     }

@@ -66,6 +66,21 @@ class Rank {
     });
   }
 
+  void operator()(const AllGather& step) const {
+    if (!cancelled_) {
+      NPU_CALL(HcclAllGather, at(step.inputs[place_], 0), at(step.outputs[place_], 0),
+               uint64_t{step.bytes_each}, cann::kInt8, communicator_, stream_);
+    }
+  }
+
+  void operator()(const ReduceScatter& step) const {
+    if (!cancelled_) {
+      NPU_CALL(HcclReduceScatter, at(step.inputs[place_], 0), at(step.outputs[place_], 0),
+               uint64_t{step.bytes_each / element_size(step.type)}, step.type, cann::kSum,
+               communicator_, stream_);
+    }
+  }
+
  private:
   static void* at(Address address, size_t offset) { return address + offset; }
 
