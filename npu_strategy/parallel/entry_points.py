@@ -28,6 +28,7 @@ from npu_strategy.parallel import (
     transformers_experts,
 )
 from npu_strategy.parallel.crossing import cross, is_in_a_graph
+from npu_strategy.parallel.regathering import Lockstep
 from npu_strategy.parallel.rules.gradients import combine, is_returned, sources
 from npu_strategy.parallel.split import (
     Gathered,
@@ -166,6 +167,7 @@ def _run_backward(
         # One thread is needed until that has a lock:
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/csrc/autograd/functions/tensor.cpp
         is_threaded = torch.autograd.is_multithreading_enabled() and not wanted
+        is_threaded &= not Lockstep.is_needed()
         with torch.autograd.set_multithreading_enabled(is_threaded):
             return stock(roots, seeds, retain, create, wanted, *allowing, **options)
 

@@ -80,7 +80,7 @@ class Placement:
         self.devices, self._modules, self._on_sum = devices, modules, on_sum
         self.may_cut = bool(devices)
         self.entries: dict[int, _Entry] = {}
-        self.split_operands = SplitOperands(modules)
+        self.split_operands = SplitOperands(modules, on_sum)
         self._groups: dict[int, list[Tensor]] | None = None
 
     def split(self, x: Tensor, axes: Collection[int]) -> Split:

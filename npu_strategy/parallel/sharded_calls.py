@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu_strategy._tree import map_tensors, tensors_in
-from npu_strategy.parallel import torch_internals
+from npu_strategy._tree import map_tensors
+from npu_strategy.parallel import sharded_lists, torch_internals
 from npu_strategy.parallel.placement import Decline
 from npu_strategy.parallel.rules import RULES
-from npu_strategy.parallel.rules.call import Call, Kind, Rule, for_each_piece
+from npu_strategy.parallel.rules.call import Kind, for_each_piece
 from npu_strategy.parallel.rules.gradients import HOOK_ON_A_WEIGHT
+from npu_strategy.parallel.sharded_lists import OF_LISTS, READING, REDUCING, WRITING, is_recorded
 from npu_strategy.parallel.split import (
     Gathered,
     Memory,
@@ -30,29 +31,12 @@ from npu_strategy.parallel.split import (
     meta_of,
     note_write,
     resolve,
-    wrap,
 )
-from npu_strategy.parallel.transfers import gather, scatter
+from npu_strategy.parallel.transfers import scatter
 from npu_strategy.parallel.writes import writes_values_only
 
 Handler = Callable[[Any, Any, Any, dict[str, Any]], Any]
 """Takes the step, the function and its arguments. It may raise `Decline`, as a rule may."""
-
-
-def _functions(pattern: str, names: str) -> set[Any]:
-    """Return those of torch's functions with these names that this release has."""
-    return {getattr(torch, pattern.format(name), None) for name in names.split()} - {None}
-
-
-_POINTWISE = """abs add addcdiv addcmul clamp_max clamp_min copy div exp lerp log maximum minimum
-    mul neg pow reciprocal rsqrt sign sqrt sub zero"""
-# These take lists of tensors. They write to none, to the first list, and to any list.
-_READING = _functions("_foreach_{}", _POINTWISE)
-_WRITING = _functions("_foreach_{}_", _POINTWISE)
-_FUSED = _functions("_fused_{}_", "adagrad adam adamw sgd")
-_REDUCING = _functions("_foreach_{}", "max norm powsum")
-_UNSCALING = _functions("_amp_foreach_{}_", "non_finite_check_and_unscale")
-_OF_LISTS = _READING | _WRITING | _FUSED | _REDUCING | _UNSCALING
 
 
 def spare_shards(
@@ -68,26 +52,21 @@ def spare_shards(
         return targets, []
     others = [x for x in targets if not is_sharded(x)]
     is_layer = func in RULES and RULES[func].kind is Kind.HEAVY and not kwargs.get("max_norm")
-    if is_layer or func in _READING or func in _REDUCING:
+    if is_layer or func in READING or func in REDUCING:
         return others, []
     # The initialisers turn gradients off themselves.
     is_initialiser = getattr(func, "__module__", None) == "torch.nn.init"
-    if (_is_recorded(args, kwargs) and not is_initialiser) or any(map(_is_split, others)):
+    if (is_recorded(args, kwargs) and not is_initialiser) or any(map(_is_split, others)):
         return targets, []
-    if func in _WRITING:
+    if func in WRITING:
         return others, [x for x in args[0] if is_sharded(x)]
-    if func in _OF_LISTS or (writes_values_only(func) and not kwargs.get("max_norm")):
+    if func in OF_LISTS or (writes_values_only(func) and not kwargs.get("max_norm")):
         return others, shards
     return targets, []
 
 
 def _is_split(x: Tensor) -> bool:
     return type(x) is Split
-
-
-def _is_recorded(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Say whether autograd records a call with these arguments."""
-    return torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in((args, kwargs)))
 
 
 def write_back(pairs: Sequence[tuple[Wrapper, Tensor]], found: Any) -> Any:
@@ -98,67 +77,6 @@ def write_back(pairs: Sequence[tuple[Wrapper, Tensor]], found: Any) -> Any:
             note_write(x)
     originals = {id(copy): x for x, copy in pairs}
     return map_tensors(lambda tensor: originals.get(id(tensor), tensor), found)
-
-
-def _one_by_one(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a function of lists once for each position, since each has a cut of its own."""
-    tensors = tensors_in((args, kwargs))
-    if not any(map(is_sharded, tensors)) or _is_recorded(args, kwargs):
-        raise Decline
-    lengths = {len(value) for value in (*args, *kwargs.values()) if _is_a_list(value)}
-    # A tensor outside the lists may hold one number for each position.
-    loose = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    if len(lengths) != 1 or any(tensor.numel() != 1 for tensor in loose):
-        raise Decline
-    for tensor in tensors:
-        resolve(tensor)
-    results = []
-    for at in range(lengths.pop()):
-        own_args = [[value[at]] if _is_a_list(value) else value for value in args]
-        own_kwargs = {key: [v[at]] if _is_a_list(v) else v for key, v in kwargs.items()}
-        own_args, own_kwargs = map_tensors(step.current, (own_args, own_kwargs))
-        results.append(_at_one_position(step, func, own_args, own_kwargs))
-    if func in _READING or func in _REDUCING:
-        return tuple(result for (result,) in results)
-    return args[0] if func in _WRITING else None
-
-
-def _is_a_list(value: Any) -> bool:
-    """Say whether an argument has an item for each position. An unused list is empty."""
-    return isinstance(value, list | tuple) and len(value) > 0
-
-
-def _at_one_position(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run a function of lists of one item on the pieces, or on copies if they are cut unalike."""
-    tensors = tensors_in((args, kwargs))
-    x: Any = args[0][0] if args and _is_a_list(args[0]) else None
-
-    def fits(other: Tensor) -> bool:
-        if type(other) is Split:
-            return bool(other.shape == x.shape and other.cut.is_like(x.cut))
-        is_number = type(other) is Tensor and other.shape in ((), (1,))
-        return is_number and (other.is_cpu or other.device == x.device)
-
-    if func in _REDUCING or not is_sharded(x) or not all(map(fits, tensors)):
-        return step.on_first_device(func, args, kwargs, any(map(_is_split, tensors)))
-    flags = None
-    if func in _UNSCALING:  # Each device notes an overflow in a flag of its own.
-        flags = [piece.new_zeros(1, dtype=args[1].dtype) for piece in x.pieces]
-
-    def place(tensor: Tensor, cut: Any) -> Any:
-        if flags and tensor is args[1]:
-            return flags
-        return tensor.pieces if type(tensor) is Split else step.placement.copies(tensor, cut)
-
-    call = Call(Rule(func), func, args, kwargs, False, step.placement, step)
-    results = call.run_columns(x.cut, [], place)
-    if func in _READING:
-        return [wrap([piece for (piece,) in results], x.cut)]
-    note_write(x)
-    if flags:
-        overflow = gather(flags, x.cut.along(0).resized([1] * len(flags))).amax()
-        args[1].copy_(torch.maximum(args[1], overflow))
-    return None
 
 
 def _may_assign_data(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -197,6 +115,7 @@ def _assign_data(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Non
         x.shared_data, x.version_group = memory, next(clock) + 1
         memory.add(x)
     x.whole_meta = meta_of(value)
+    memory.writes += 1
 
 
 def replace_weight(weight: Any, values: Tensor) -> None:
@@ -246,7 +165,7 @@ def _refuse_hook(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Non
 
 
 HANDLERS: dict[Any, Handler] = {
-    **dict.fromkeys(_OF_LISTS, _one_by_one),
+    **dict.fromkeys(OF_LISTS, sharded_lists.run),
     torch_internals.may_assign_data: _may_assign_data,
     torch_internals.stock_data.__set__: _assign_data,
     Tensor.grad.__delete__: _delete_gradient,  # type: ignore[union-attr]

@@ -171,6 +171,8 @@ def _install() -> None:
     name, optimizer = TABLE.patches[0].path.rpartition(".")[2], torch.optim.Optimizer
     setattr(optimizer, name, staticmethod(getattr(optimizer, name)))
     register_optimizer_step_pre_hook(_fetch_state)
+    for classes in torch_internals.FOREACH_CLASSES:
+        classes.append(Split)
     split.on_gathered_weight.append(_report_gathered_weight)
 
 

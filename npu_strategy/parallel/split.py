@@ -257,6 +257,8 @@ class Memory:
         # Detached, so that a detached alias does not keep the graph alive.
         self.pieces = list(map(Tensor.detach, root.pieces))
         self.cut, self.whole_meta = root.cut, meta_of(root)
+        self.writes = 0
+        """How often any member has been written to. A version counter misses `.data`."""
         self._members = [weakref.ref(root)]
 
     def add(self, member: Wrapper) -> None:
@@ -354,6 +356,8 @@ def views_of(x: Wrapper) -> list[Wrapper]:
 def note_write(x: Wrapper) -> None:
     """Let autograd notice that a wrapper which it saved has been changed through its pieces."""
     members = x.shared_data.members() if x.shared_data else [x]
+    if x.shared_data:
+        x.shared_data.writes += 1
     increment_version([m for m in members if m.version_group == x.version_group])
     if x.view_base is None and not views_of(x) and torch.is_grad_enabled():
         x.is_used = False  # The write gave the pieces new nodes, which nothing uses yet.
@@ -426,6 +430,7 @@ def _gather_members(memory: Memory) -> None:
     """Gather the memory once, and make each wrapper that shares it a view of the result."""
     data = gather(memory.pieces, memory.cut, memory_order(memory.whole_meta))
     track_pieces(data, memory.pieces, memory.cut)
+    memory.writes += 1  # Writes to `data` will reach the pieces without being counted.
     for member in memory.members():
         _become_window(member, data)
 

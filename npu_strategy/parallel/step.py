@@ -16,6 +16,7 @@ from npu_strategy.parallel.crossing import Streams
 from npu_strategy.parallel.placement import Decline, Placement
 from npu_strategy.parallel.rules import RULES, layouts
 from npu_strategy.parallel.rules.call import Call, Kind, Rule
+from npu_strategy.parallel.sharded_layers import run_layer
 from npu_strategy.parallel.split import (
     Gathered,
     Pending,
@@ -117,8 +118,10 @@ class Step(TorchFunctionMode):
             raise Decline
         if call.is_in_place:
             return _write(call)
-        is_direct = is_split or rule.kind is Kind.HEAVY
-        found = rule.apply(call) if is_direct else self._on_the_batch(call)
+        if rule.kind is Kind.HEAVY:
+            found = run_layer(call) if is_split else rule.apply(call)
+        else:
+            found = rule.apply(call) if is_split else self._on_the_batch(call)
         if rule.kind is Kind.WRAPPER or (type(found) is Split and not found.is_order_in_doubt):
             return found
         return layouts.settled(found, func, args, kwargs)

@@ -65,6 +65,9 @@ push_mode = _find("torch.overrides:_push_mode")
 mode_count = _find("torch:_C._len_torch_function_stack")
 DisableTorchDispatch = _find("torch:_C._DisableTorchDispatch")
 InferenceMode = _find("torch:_C._InferenceMode")
+#: Returns the number that this thread's next autograd node will get.
+next_sequence_number = _find("torch:_C._autograd._get_sequence_nr")
+may_hook_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_is_enabled")
 
 # torch/csrc/autograd/python_variable.cpp: tensors.
 TensorBase = _find("torch:_C.TensorBase")
@@ -95,6 +98,13 @@ may_assign_data = _find("torch:_has_compatible_shallow_copy_type")
 
 # torch/nn/parameter.py: a tensor of any class that has this attribute is an `nn.Parameter`.
 PARAMETER_MARK = "_is_param"
+
+# torch/optim/optimizer.py and torch/utils/_foreach_utils.py: the classes for which optimizers and
+# clipping call the functions of lists by default. DTensor adds itself to both.
+FOREACH_CLASSES = (
+    _find("torch.optim.optimizer:_foreach_supported_types"),
+    _find("torch.utils._foreach_utils:_foreach_supported_types"),
+)
 
 # torch/csrc/DeviceAccelerator.cpp. The public function parses its argument in Python first.
 set_device = _find("torch:_C._accelerator_setDeviceIndex")

@@ -54,13 +54,12 @@ def ones(*shapes):
 def test_a_group_takes_one_call_on_each_device_and_a_lone_even_tensor_no_copy(shapes):
     tensors = ones(*shapes)
     lengths = [[len(part) for part in torch.empty(shape).tensor_split(4)] for shape in shapes]
-    with (
-        calls_of("HcclReduceScatter") as sums,
-        calls_of("HcclAllGather") as gathers,
-        calls_of("aclrtMemcpyAsync") as copies,
-    ):
-        wholes = all_gather_coalesced(reduce_scatter_coalesced(tensors, lengths))
-        assert (sums(), gathers(), copies() > 0) == (4, 4, len(shapes) > 1)
+    counts = []
+    for function in ("HcclReduceScatter", "HcclAllGather", "aclrtMemcpyAsync"):
+        with calls_of(function) as calls:
+            wholes = all_gather_coalesced(reduce_scatter_coalesced(tensors, lengths))
+            counts.append(calls())
+    assert (*counts[:2], counts[2] > 0) == (4, 4, len(shapes) > 1)
     assert_holds(wholes[3][-1], torch.full(shapes[-1], 4.0), 3)
 
 

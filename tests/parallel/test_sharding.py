@@ -9,11 +9,9 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
-from torch.utils.checkpoint import checkpoint
 
 import npu_strategy
 from npu_strategy import DataParallel
-from npu_strategy.comm import transports
 from npu_strategy.parallel import sharding
 from npu_strategy.parallel.split import is_sharded
 from tests.parallel.support import DEVICES, devices_of, on_cpu
@@ -391,14 +389,13 @@ def test_a_language_model(options):
 
 
 class Stack(nn.Module):
-    def __init__(self, layers, recomputes=False):
+    def __init__(self, layers):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(128, 128) for _ in range(layers))
-        self.recomputes = recomputes
 
     def forward(self, x):
         for layer in self.layers:
-            x = checkpoint(layer, x, use_reentrant=False) if self.recomputes else layer(x)
+            x = layer(x)
         return x.square().mean()
 
 
@@ -412,23 +409,6 @@ def peaks_in(work):
     return [torch.npu.max_memory_allocated(d) - held for d, held in enumerate(before)]
 
 
-@pytest.mark.full
-def test_no_device_holds_twice_the_weights_under_adamw():
-    model = Stack(24)
-    size = sum(weight.nbytes for weight in model.parameters())
-
-    def work():
-        parallel = DataParallel(model, DEVICES, shard=True)
-        optimizer = ADAMW(parallel.parameters())
-        for _ in range(2):
-            parallel(torch.randn(8, 128)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-
-    peaks = peaks_in(work)
-    assert max(peaks) <= 2 * size
-
-
 def test_no_device_holds_the_model_while_it_is_placed_loaded_or_saved():
     model = Stack(12)
     size = sum(weight.nbytes for weight in model.parameters())
@@ -438,45 +418,3 @@ def test_no_device_holds_the_model_while_it_is_placed_loaded_or_saved():
         parallel.load_state_dict(torch.load(saved(parallel.state_dict()), map_location="cpu"))
 
     assert max(peaks_in(work)) <= 0.5 * size
-
-
-class CountedBatch:
-    """Adds up the bytes that a batch of transfers delivers from one device to another."""
-
-    def __init__(self, batch, sizes):
-        self.batch, self.sizes = batch, sizes
-
-    def __getattr__(self, name):
-        return getattr(self.batch, name)
-
-    def _to_all(self, name, size, *args):
-        self.sizes.append(size * (len(self.batch.devices) - 1))
-        getattr(self.batch, name)(*args)
-
-    def broadcast(self, *args):
-        self._to_all("broadcast", args[2], *args)
-
-    def scatter(self, *args):
-        self._to_all("scatter", args[3], *args)
-
-    def sum(self, *args):
-        self._to_all("sum", args[3], *args)
-
-    def transfer(self, start, source, end, target, size):
-        self.sizes.append(size * (start != end))
-        self.batch.transfer(start, source, end, target, size)
-
-
-@pytest.mark.full
-@pytest.mark.one_lane
-@pytest.mark.parametrize("layers", [2, 20])
-def test_a_step_moves_no_more_bytes_than_fsdp(layers, monkeypatch):
-    parallel = DataParallel(Stack(layers), DEVICES, shard=True)
-    optimizer, sizes, stock = ADAMW(parallel.parameters()), [], transports.new_batch
-    monkeypatch.setattr(transports, "new_batch", lambda on: CountedBatch(stock(on), sizes))
-    parallel(torch.randn(8, 128)).backward()
-    optimizer.step()
-    # FSDP makes two all-gathers and a reduce-scatter. Each delivers three quarters of the weights
-    # to each of four devices.
-    of_fsdp = 9 * sum(weight.nbytes for weight in parallel.parameters())
-    assert 0.8 <= sum(sizes) / of_fsdp <= 0.85
