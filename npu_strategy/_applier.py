@@ -5,7 +5,9 @@ patches to one library, and makes each when its module is imported. docs/archite
 tables, and CONTRIBUTING.md has the steps for adding one.
 """
 
+import ctypes
 import functools
+import gc
 import importlib
 import inspect
 import sys
@@ -21,6 +23,8 @@ from npu_strategy.errors import NPUUnavailableError
 Stock = Callable[..., Any]
 
 _tables: list["Table"] = []
+# Py_TPFLAGS_IMMUTABLETYPE, which most classes that are written in C have.
+_IMMUTABLE = 1 << 8
 
 
 @dataclass(frozen=True)
@@ -117,7 +121,7 @@ class Table:
         if patch.key:
             getattr(owner, name)[patch.key] = patched
         else:
-            setattr(owner, name, classmethod(patched) if is_class_method else patched)
+            _replace(owner, name, classmethod(patched) if is_class_method else patched)
         self.applied.add(patch)
 
 
@@ -143,6 +147,20 @@ def incompatible(library: str, cause: str) -> NPUUnavailableError:
         f"npu_strategy cannot use NPUs with {library} {version_of(library)}: {cause}. Install a "
         f"release of {library} that it supports, or upgrade or reinstall npu-strategy."
     )
+
+
+def _replace(owner: object, name: str, function: object) -> None:
+    """Set an attribute, also of an immutable class.
+
+    C++ makes the instances of such a class, so a subclass could not take its place. The class's
+    dict is written directly, and Python is told to forget the lookups that it has cached.
+    """
+    if isinstance(owner, type) and owner.__flags__ & _IMMUTABLE:
+        (attributes,) = gc.get_referents(vars(owner))
+        attributes[name] = function
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+    else:
+        setattr(owner, name, function)
 
 
 def _fits(wrapper: Callable[..., Any], stock: Stock) -> bool:

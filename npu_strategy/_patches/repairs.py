@@ -16,21 +16,22 @@ def install() -> None:
         determinism,
         diffusers,
         modules,
+        streams,
         transformers,
     )
 
     cuda_amp.install()
     modules.install()
+    streams.install()
     deepspeed.TABLE.apply()
     accelerate_device.TABLE.apply()
     determinism.install()
     diffusers.install()
     transformers.install()
     if _runtime.torch_npu():
-        from npu_strategy._patches import failed_launches, fsdp, fused_optimizers, scaler
+        from npu_strategy._patches import failed_launches, fused_optimizers, scaler
 
         failed_launches.install()
-        fsdp.TABLE.apply()
         fused_optimizers.TABLE.require()
         scaler.TORCH_TABLE.require()
         scaler.TABLE.require()

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import itertools
 import sys
 import types
@@ -35,6 +36,20 @@ def test_a_patch_is_made_once_and_is_reported(library):
     assert applier.report() == [
         {"library": "library", "target": "library.scale", "state": "applied"}
     ]
+
+
+def test_a_method_of_an_immutable_class_is_patched(library):
+    def doubled(stock, *args):
+        return 2 * stock(*args)
+
+    library.Text = io.StringIO
+    text, stock = io.StringIO("a"), io.StringIO.getvalue
+    assert text.getvalue() == "a"  # Python has now cached the lookup.
+    try:
+        Table("library", [Patch("library", "Text.getvalue", doubled)]).require()
+        assert text.getvalue() == "aa"
+    finally:
+        applier._replace(io.StringIO, "getvalue", stock)
 
 
 def test_a_patch_waits_for_its_module(library, tmp_path, monkeypatch):
