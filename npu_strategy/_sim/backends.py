@@ -8,7 +8,7 @@ from pathlib import Path
 from npu_strategy import _build, _config
 from npu_strategy._backend import Backend, Installation, Problem, series
 from npu_strategy._backend.parts import allocator_shim
-from npu_strategy._sim import libraries, preflight, recorder, shapes
+from npu_strategy._sim import cann_check, libraries, preflight, recorder, shapes
 
 # The built-in device compiles against torch's private C++ interfaces.
 _OLDEST = "2.13"
@@ -40,6 +40,7 @@ class _Simulated(Backend):
         for part in self.parts():
             _build.build(part)
         libraries.load_simulator()
+        cann_check.skip()
 
     def libraries(self) -> tuple[Path, Path]:
         directory = libraries.SIMULATOR_DIRECTORY

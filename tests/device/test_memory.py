@@ -59,3 +59,19 @@ def test_a_loader_pins_its_batches():
     assert not torch.ones(2).is_pinned()
     if hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache()
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.npu.memory, "_set_allocator_settings"), reason="this torch_npu cannot"
+)
+def test_allocator_settings_are_checked():
+    torch.npu.memory._set_allocator_settings("expandable_segments:False")
+    for refused in ("garbage_collection_threshold:0.5", "expandable_segments:maybe"):
+        with pytest.raises((ValueError, RuntimeError)):
+            torch.npu.memory._set_allocator_settings(refused)
+
+
+def test_each_device_has_a_uuid_of_its_own():
+    uuids = [torch.npu.get_device_properties(device).uuid for device in range(4)]
+    assert str(uuids[1]) == "73696d75-6c61-7465-6420-4e5055000001"
+    assert [uuid.bytes[-1] for uuid in uuids] == [0, 1, 2, 3]

@@ -143,6 +143,7 @@ def test_as_cuda_comes_with_torch_and_leaves_compile_working():
     """
     result = run_python(script, config="{runtime: sim, as_cuda: true}")
     assert result.stdout.splitlines()[-1] == "npu:1 9.0"
+    assert "ASCEND_HOME_PATH" not in result.stdout, "torch_npu has looked for CANN's installation"
 
 
 @needs_built_in_device

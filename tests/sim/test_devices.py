@@ -64,6 +64,13 @@ def test_the_mask_is_read_as_cann_reads_it(cold, monkeypatch, mask, visible):
     assert [cold.get("aclrtGetLogicDevIdByUserDevId", i, at=1) for i in indices] == visible
 
 
+def test_a_uuid_follows_the_device_and_not_its_index(cold, monkeypatch):
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1,3")
+    uuid = (ctypes.c_uint8 * 16)()
+    assert (cold.aclInit(None), cold.aclrtDeviceGetUuid(1, uuid), uuid[15]) == (0, 0, 3)
+    assert cold.aclrtDeviceGetUuid(2, uuid) == 107001
+
+
 def test_the_driver_counts_without_fixing_the_mask(cold, monkeypatch):
     assert cold.get("drvGetDevNum") == 4
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "1,2")

@@ -1,6 +1,8 @@
 """Counting, choosing and describing devices."""
 
-from dataclasses import dataclass
+import ctypes
+import uuid
+from dataclasses import dataclass, field
 
 import torch
 from torch.types import Device
@@ -8,6 +10,18 @@ from torch.types import Device
 from npu_strategy import _C
 from npu_strategy._config import FIRST_GENERATION
 from npu_strategy._sim.builtin import lazy
+from npu_strategy._sim.libraries import load_simulator
+
+
+@dataclass(frozen=True)
+class Uuid:
+    """A device's identity, which does not depend on the mask."""
+
+    #: A list of numbers, as in torch_npu.
+    bytes: list[int]
+
+    def __str__(self) -> str:
+        return str(uuid.UUID(bytes=bytes(self.bytes)))
 
 
 @dataclass(frozen=True)
@@ -17,6 +31,7 @@ class DeviceProperties:
     cube_core_num: int
     vector_core_num: int
     L2_cache_size: int
+    uuid: Uuid = field(hash=False)
 
 
 def index_of(device: Device) -> int:
@@ -83,7 +98,16 @@ def get_device_properties(device_name: Device = None) -> DeviceProperties:
     lazy.init()
     chip = _C.properties(index)
     _, total = torch._C._accelerator_getMemoryInfo(index)
-    return DeviceProperties(chip.name, total, chip.cube_cores, chip.vector_cores, chip.l2_size)
+    return DeviceProperties(
+        chip.name, total, chip.cube_cores, chip.vector_cores, chip.l2_size, _uuid_of(index)
+    )
+
+
+def _uuid_of(index: int) -> Uuid:
+    identity, simulator = (ctypes.c_uint8 * 16)(), load_simulator()
+    if simulator.aclrtDeviceGetUuid(index, identity) != 0:
+        raise RuntimeError(simulator.npusimLastError().decode())
+    return Uuid(list(identity))
 
 
 def get_device_name(device_name: Device = None) -> str:

@@ -1,5 +1,6 @@
 """``torch.npu.memory``: statistics, limits and the cache."""
 
+import re
 from typing import Any
 
 import torch
@@ -48,6 +49,11 @@ __all__ = [
     "set_per_process_memory_fraction",
     "use_mem_pool",
 ]
+
+# The settings that torch_npu lets a running program change, each with the values that it takes.
+_CHANGEABLE = re.compile(
+    r"expandable_segments:(True|False)|(max_split_size_mb|max_non_split_rounding_mb):\d+"
+)
 
 
 def empty_cache() -> None:
@@ -115,6 +121,16 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
 def get_per_process_memory_fraction(device: Device = None) -> float:
     _, total = mem_get_info(device)
     return _C.memory_limit(index_of(device)) / total
+
+
+def _set_allocator_settings(settings: str) -> None:
+    """Check the settings. They tune torch_npu's allocator, and so change nothing here."""
+    for entry in filter(None, settings.replace(" ", "").split(",")):
+        if not _CHANGEABLE.fullmatch(entry):
+            raise ValueError(
+                f"_set_allocator_settings() does not take {entry!r}. It takes expandable_segments "
+                "with True or False, and max_split_size_mb or max_non_split_rounding_mb in MiB."
+            )
 
 
 def _stat(device: Device, key: str) -> int:

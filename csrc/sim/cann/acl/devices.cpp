@@ -78,6 +78,16 @@ NPU_SIM_EXPORT AclStatus aclrtGetLogicDevIdByUserDevId(int32_t index, int32_t* p
   });
 }
 
+// An aclrtUuid is 16 bytes. A device has the same ones in every process, whatever the mask.
+NPU_SIM_EXPORT AclStatus aclrtDeviceGetUuid(int32_t index, std::array<char, 16>* uuid) {
+  return acl_entry(__func__, [&](Runtime& runtime) {
+    require_pointer(uuid, "uuid");
+    const int physical_id = runtime.device(index).physical_id;
+    *uuid = {"simulated NPU"};
+    uuid->back() = static_cast<char>(physical_id);
+  });
+}
+
 AclStatus aclrtGetCurrentContext(ContextHandle* context) {
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(static_cast<void*>(context), "context");
