@@ -37,9 +37,12 @@ def moved_by_comm() -> Iterator[list[int]]:
 
 
 @contextmanager
-def moved_by_all_ranks() -> Iterator[list[int]]:
-    """Yield a list that gets the bytes of each collective of the default process group."""
-    with _CountedCollectives() as counter:
+def moved_by_all_ranks(ranks: int | None = None) -> Iterator[list[int]]:
+    """Yield a list that gets the bytes of each collective that this rank calls.
+
+    They are counted for a group of `ranks`, which is by default the whole job.
+    """
+    with _CountedCollectives(ranks or dist.get_world_size()) as counter:
         yield counter.sizes
 
 
@@ -80,13 +83,14 @@ class _CountedBatch:
 class _CountedCollectives(TorchDispatchMode):
     """Notes the size of each collective that one rank calls. An unknown one raises `KeyError`."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: int) -> None:
         super().__init__()
+        self._ranks = ranks
         self.sizes: list[int] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.namespace == "c10d":
             position, times = _COLLECTIVES[func.overloadpacket.__name__]
             size = sum(tensor.nbytes for tensor in tree_leaves(args[position]))
-            self.sizes.append(times * size * (dist.get_world_size() - 1))
+            self.sizes.append(times * size * (self._ranks - 1))
         return func(*args, **(kwargs or {}))

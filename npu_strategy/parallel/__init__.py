@@ -6,6 +6,7 @@ Read `split.py` first, which says what such a tensor is, and then follow one cal
     step.py                sees each torch function, and sends it to a rule or to the first device
     rules/                 run one function on each piece
     placement.py           gives each device its copy or its rows of the other operands
+    weights.py             groups the weights, and chooses whose copies kept_copies.py keeps
     transfers.py           moves data between devices, with gradients; crossing.py makes the edges
     outputs.py             turns what the step returns into plain tensors
 

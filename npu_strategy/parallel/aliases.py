@@ -38,6 +38,7 @@ _COUNTERS_PER_SEARCH = 256
 
 suspects: LiveSet["Watch"] = LiveSet()
 """The watches that have met an alias or a write. While there are none, no copy can be stale."""
+_all_watches: LiveSet["Watch"] = LiveSet()
 
 
 class Record:
@@ -50,6 +51,7 @@ class Record:
         "deaths",
         "kept",
         "owners",
+        "rewrites",
         "storage",
         "watches",
     )
@@ -67,6 +69,8 @@ class Record:
         self.watches: LiveSet[Watch] = LiveSet()
         self.kept: list[object] = []
         """Objects that must live as long as the storage does."""
+        self.rewrites = 0
+        """How often copies that were made of the storage have been written to since."""
 
     def users(self) -> float:
         """Count the tensors that use the storage. The result is infinite if torch cannot tell."""
@@ -151,6 +155,7 @@ class Watch:
         self._aliases: list[Tensor] = []
         self._offset = 0
         self.record.watches.add(self)
+        _all_watches.add(self)
         has_other_owners = len(self.record.owners) > (self._tensor_id in self.record.owners)
         if self.record.aliases or self.record.counters or has_other_owners:
             self.update_aliases()
@@ -285,7 +290,7 @@ def data_unlisted(tensor: Tensor) -> Tensor:
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """Count a write to each parameter that is being watched."""
-    if torch.compiler.is_compiling():  # A compiled step does change the counters.
+    if torch.compiler.is_compiling() or not _all_watches:  # A compiled step changes the counters.
         return
     with DisableTorchFunction():
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):

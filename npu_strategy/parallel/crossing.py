@@ -32,6 +32,10 @@ class Streams:
     def __init__(self, devices: Sequence[int]) -> None:
         self._streams = {index: _runtime.current_stream(index) for index in devices}
 
+    def are_current(self) -> bool:
+        """Say whether this thread is on those streams."""
+        return all(own == _runtime.current_stream(index) for index, own in self._streams.items())
+
     def restored(self) -> ExitStack:
         """Make those streams current, until the returned context is left."""
         stack = ExitStack()

@@ -1,6 +1,7 @@
 """Runs one call of a module on several devices, and returns what one device would have."""
 
 import logging
+import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,14 @@ import torch
 from torch import nn
 
 from npu_strategy import _runtime
-from npu_strategy.comm import uses_hccl
 from npu_strategy.parallel import entry_points, outputs, thread_state, torch_internals
+from npu_strategy.parallel.accumulation import GradientSums
+from npu_strategy.parallel.kept_copies import KeptCopies
 from npu_strategy.parallel.placement import Placement
 from npu_strategy.parallel.slowness import MeasuredStep
 from npu_strategy.parallel.step import Step, active
 from npu_strategy.parallel.verify import VerifiedStep
+from npu_strategy.parallel.weights import Weights
 
 _logger = logging.getLogger("npu_strategy.parallel")
 _UNCOMPILED = "Compiled modules run uncompiled. To compile them, use `npu_ddp`."
@@ -31,8 +34,9 @@ class Engine:
     def __init__(self, devices: Sequence[int], *, verify: bool = False) -> None:
         torch_internals.check()
         self.devices = tuple(devices)
-        self.sums: Counter[str] = Counter()
-        """How often gradients were summed, by what carried them."""
+        self.sums = GradientSums(self.devices)
+        self._kept = KeptCopies()
+        weakref.finalize(self, self._kept.clear).atexit = False  # A graph may outlive the engine.
         self._must_verify = verify
         self._calls: Counter[bool] = Counter()
         """How many calls there have been, with gradients and without."""
@@ -66,11 +70,13 @@ class Engine:
             thread_state.stay_on_these_cores()
             if any(map(torch_internals.is_compiled, modules)):
                 self._say(_UNCOMPILED)
-            step = self._new_step(Placement(self.devices, modules, self._count), batch)
+            weights = Weights(self.devices, modules, self._kept, self.sums)
+            step = self._new_step(Placement(self.devices, weights), batch)
             try:
                 with step:
                     output = [call()]  # `make_plain` must hold the only reference.
             finally:
+                weights.end_call()
                 step.placement.clear()
             self._report(step)
             return outputs.make_plain(output)
@@ -105,10 +111,6 @@ class Engine:
             self._said.add(topic or message)
             # Any lower level is dropped by a script that has not set up logging.
             _logger.warning("npu_dp: %s", message)
-
-    def _count(self) -> None:
-        """Note that the gradients of one group of weights were summed."""
-        self.sums["HCCL" if uses_hccl(self.devices) else "device copies"] += 1
 
     def _has_old_backward_hooks(self, modules: Sequence[nn.Module]) -> bool:
         """Say whether a module has a hook from `register_backward_hook`, and log it if so.

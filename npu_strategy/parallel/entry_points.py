@@ -20,6 +20,7 @@ from npu_strategy import _data_assignment
 from npu_strategy._applier import Patch, Stock, Table
 from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel import (
+    accumulation,
     aliases,
     late_hooks,
     native_apply,
@@ -59,7 +60,10 @@ def _apply(stock: Stock, cls: Any, *args: Any, **kwargs: Any) -> Any:
     # Gathering is always right. A function may stay split if it calls only torch, and if native
     # code gets a wrapper all the same, that is an error. So this choice never changes a result.
     # One that is given a function is taken to run model code, as every kind of checkpointing does.
-    stays_split = cls.__module__.startswith(_ONLY_TORCH_CALLS) or any(map(callable, args))
+    runs_model_code = any(map(callable, args))
+    stays_split = runs_model_code or cls.__module__.startswith(_ONLY_TORCH_CALLS)
+    if runs_model_code:
+        step.placement.expect_recomputation()
     if not stays_split:
         step.gathering(f"{cls.__name__}.apply", tensors_in((args, kwargs)))
         args, kwargs = map_tensors(make_whole, (args, kwargs))
@@ -114,6 +118,13 @@ class _Packed(NamedTuple):
     requires_grad: bool
 
 
+class _PackedCopy(NamedTuple):
+    """A device's copy of a tensor as the user's hook packed it, which may be an alias of it."""
+
+    packed: Any
+    tracker: object
+
+
 def _push_hooks(stock: Stock, pack: Callable[..., Any], unpack: Callable[..., Any]) -> None:
     """Wrap hooks on saved tensors, so that they get plain tensors and unpack one thread at a time.
 
@@ -121,16 +132,21 @@ def _push_hooks(stock: Stock, pack: Callable[..., Any], unpack: Callable[..., An
     """
     step = active()
     resume = step.bookmark() if step else lambda: RECOMPUTING
+    if step and getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+        step.placement.expect_recomputation()
 
     def pack_pieces(x: Tensor) -> Any:
         resolve(x)
         if not isinstance(x, Split):
-            return pack(copy_to_first(x))
+            tracker, packed = saved_copies.tracker_of(x), pack(copy_to_first(x))
+            return _PackedCopy(packed, tracker) if tracker else packed
         with DisableTorchFunction():
             return _Packed([pack(piece) for piece in x.pieces], x.cut, x.pieces[0].requires_grad)
 
     def unpack_pieces(packed: Any) -> Any:
         with resume():
+            if isinstance(packed, _PackedCopy):
+                return copy_to_first(unpack(packed.packed))
             if not isinstance(packed, _Packed):
                 return copy_to_first(unpack(packed))
             pieces = [copy_to_first(unpack(piece)) for piece in packed.pieces]
@@ -168,7 +184,11 @@ def _run_backward(
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/csrc/autograd/functions/tensor.cpp
         is_threaded = torch.autograd.is_multithreading_enabled() and not wanted
         is_threaded &= not Lockstep.is_needed()
-        with torch.autograd.set_multithreading_enabled(is_threaded):
+        is_plain = accumulates and not (wanted or create)
+        with (
+            accumulation.backward_pass(is_plain),
+            torch.autograd.set_multithreading_enabled(is_threaded),
+        ):
             return stock(roots, seeds, retain, create, wanted, *allowing, **options)
 
     results = restoring(
@@ -202,7 +222,7 @@ def _run_on_plain_tensors(
         inputs = [make_whole(x) if is_returned(x) else x for x in inputs]
         groups = [sources(x) if isinstance(x, Wrapper) else [x] for x in inputs]
         flat = tuple(tensor for group in groups for tensor in group)
-        step.placement.clear()
+        step.prepare_for_backward()
         saved_copies.refresh()
         run = functools.partial(start, outputs, gradients)
         found = late_hooks.run_backward(run, outputs, gradients, flat, accumulates)
@@ -234,6 +254,12 @@ def _new_parameter(stock: Stock, cls: Any, data: Any = None, requires_grad: bool
     return stock(cls, make_whole(data), requires_grad)
 
 
+def _swap_tensors(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    """Make the sums that are held back from weights, whose gradients go with their contents."""
+    accumulation.finish_for(*tensors_in((args, kwargs)))
+    return stock(*args, **kwargs)
+
+
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool | None:
     """Give `other` real memory. `tensor.data = other` calls this before it takes that memory."""
     if not isinstance(tensor, Wrapper) and not isinstance(other, Wrapper):
@@ -259,6 +285,7 @@ def _install_once() -> None:
     TABLE.require()
     native_apply.install(_apply)
     aliases.install()
+    accumulation.install()
     transformers_experts.TABLE.apply()
     torch_internals.run_uncompiled_when(active)
     _data_assignment.intercept(_can_swap_data)
@@ -275,5 +302,6 @@ TABLE = Table(
         Patch(*torch_internals.ENTER_GRAD, _enter_transform),
         Patch("torch", "ScriptFunction.__call__", _call_script),
         Patch("torch.nn.parameter", "Parameter.__new__", _new_parameter),
+        Patch("torch.utils", "swap_tensors", _swap_tensors),
     ],
 )

@@ -1,6 +1,7 @@
 """`npu_strategy.DataParallel`."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -58,6 +59,14 @@ class DataParallel(nn.Module, Generic[M]):
         to = torch.compiler.disable(_to) if torch.compiler.is_dynamo_compiling() else _to
         args, kwargs = batch = to((args, kwargs), self._first)
         return self._engine.run(self.module, lambda: self.module(*args, **kwargs), batch)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Return a context for the forward and backward pass of each micro-batch but the last.
+
+        The weights are then sent once for all of them, and the gradients are summed once. It
+        changes no result, since reading a weight's `grad` makes the sum at once.
+        """
+        return self._engine.sums.accumulating()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_engine"}

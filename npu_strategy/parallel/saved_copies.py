@@ -5,35 +5,46 @@ a weight's on the other devices, or a gathered activation's. Nothing in this fil
 its source alive, and nothing is sent again unless there was a write.
 """
 
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from npu_strategy.parallel import aliases
 from npu_strategy.parallel.aliases import Watch, record_of
-from npu_strategy.parallel.torch_internals import DisableTorchFunction, has_storage, version_of
+from npu_strategy.parallel.torch_internals import (
+    DisableTorchFunction,
+    base_of,
+    has_storage,
+    version_of,
+)
 from npu_strategy.parallel.weak import LiveSet, follow
 
 Make = Callable[[list[Tensor]], Sequence[Tensor]]
 """Repeats a transfer: it takes the sources, and returns new copies."""
 
 _tracked: LiveSet["_Copies"] = LiveSet()
+_broadcasts: set["_Broadcast"] = set()
 _REFRESHING = threading.RLock()
 
 
-class _Place:
+class _Place(NamedTuple):
     """Records where a tensor lay. A graph may save that memory under another tensor, as a view."""
 
-    __slots__ = ("dtype", "geometry", "record", "tensor")
+    tensor: "weakref.ref[Tensor]"
+    record: weakref.ref[aliases.Record]
+    dtype: torch.dtype
+    geometry: tuple[Any, torch.Size, tuple[int, ...]]
 
-    def __init__(self, tensor: Tensor, record: aliases.Record) -> None:
-        self.tensor, self.record = weakref.ref(tensor), weakref.ref(record)
-        self.dtype = tensor.dtype
-        self.geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+    @staticmethod
+    def of(tensor: Tensor) -> "_Place":
+        """Return the place that a tensor has now."""
+        record = weakref.ref(record_of(tensor))
+        return _Place(weakref.ref(tensor), record, tensor.dtype, _geometry(tensor))
 
     def memory(self) -> Tensor | None:
         """Return a tensor at this place, with a new version counter, or None if it is freed."""
@@ -45,10 +56,13 @@ class _Place:
 
     def is_left_by(self, tensor: Tensor) -> bool:
         """Say whether `tensor`, which lay here, has been given other memory."""
-        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return geometry != self.geometry or not (
+        return _geometry(tensor) != self.geometry or not (
             has_storage(tensor) and record_of(tensor) is self.record()
         )
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, torch.Size, tuple[int, ...]]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 class _Copies:
@@ -57,19 +71,18 @@ class _Copies:
     __slots__ = ("__weakref__", "_copies", "_make", "_seen", "_sources", "_version", "_watches")
 
     def __init__(
-        self, sources: Sequence[Tensor], watches: list[Watch], copies: Sequence[Tensor], make: Make
+        self,
+        sources: list[_Place],
+        watches: list[Watch],
+        copies: Sequence[Tensor],
+        make: Make,
+        version: int,
+        seen: int,
     ) -> None:
-        self._watches, self._make = watches, make
-        own = [watch.record for watch in watches]
-        self._sources = list(map(_Place, sources, own))
-        self._version = version(sources[0])
-        self._seen = self._writes()
-        self._copies = []
-        for copy in copies:
-            record = record_of(copy)
-            self._copies.append(_Place(copy, record))
-            if record not in own:
-                record.kept.append(self)
+        self._sources, self._watches, self._make = sources, watches, make
+        self._copies = list(map(_Place.of, copies))
+        self._version, self._seen = version, seen
+        _tracked.add(self)
 
     def _writes(self) -> int:
         return sum(map(Watch.writes, self._watches))
@@ -101,6 +114,8 @@ class _Copies:
         ]
         if all(target is None for target in targets):
             return
+        for record in own:
+            record.rewrites += 1
         sources: list[Any] = [place.memory() for place in self._sources]
         if any(source is None for source in sources):
             if any(watch.held is not None for watch in self._watches):
@@ -121,6 +136,62 @@ class _Copies:
                 copy.data = new
 
 
+class _Broadcast:
+    """Tracks the copies of a group of tensors, for as long as any of those tensors lives.
+
+    Every step copies every weight, and hardly any is written to before the backward pass. So this
+    notes as little as it can, and makes a member's `_Copies` only once there is need. It follows
+    the copies and not their memory, which `kept_copies.py` may keep long after any graph.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[Tensor],
+        watches: Sequence[Watch],
+        rows: Sequence[Sequence[Tensor]],
+        make: Make,
+    ) -> None:
+        self._watches, self._make = watches, make
+        self._sources = [(weakref.ref(s), s.dtype, _geometry(s), version(s)) for s in sources]
+        self._rows = [[weakref.ref(copy, self) for copy in row] for row in rows]
+        self._deaths, self._count = itertools.count(1), len(rows) * len(sources)
+        self._members: dict[int, _Copies] = {}
+        self._positions: dict[int, int] = {}
+        _broadcasts.add(self)
+
+    def __call__(self, _: object, living: set["_Broadcast"] = _broadcasts) -> None:
+        """Note that a copy has died. While Python exits, this module's globals may be gone."""
+        if next(self._deaths) == self._count:
+            living.discard(self)
+
+    def notice_writes(self) -> None:
+        """Begin to track in full each member that has been written to."""
+        for position, watch in enumerate(self._watches):
+            if watch.writes():
+                self._member(position)
+
+    def member_with(self, reference: "weakref.ref[Tensor]") -> _Copies:
+        """Track in full the member to one of whose copies this is the reference."""
+        if not self._positions:
+            self._positions = {id(own): at for row in self._rows for at, own in enumerate(row)}
+        return self._member(self._positions[id(reference)])
+
+    def _member(self, position: int) -> _Copies:
+        if position not in self._members:
+            source, dtype, geometry, version = self._sources[position]
+            watch, make = self._watches[position], self._make
+            place = _Place(source, weakref.ref(watch.record), dtype, geometry)
+            found = [follow(row[position]) for row in self._rows]
+            ranks = [rank for rank, copy in enumerate(found) if copy is not None]
+
+            def make_living(sources: list[Tensor]) -> list[Tensor]:
+                return list(map(make(sources).__getitem__, ranks))
+
+            living = [copy for copy in found if copy is not None]
+            self._members[position] = _Copies([place], [watch], living, make_living, version, 0)
+        return self._members[position]
+
+
 def version(tensor: Tensor) -> int:
     """Return the value of a tensor's version counter, or -1 for one that has no counter."""
     return -1 if tensor.is_inference() else version_of(tensor)
@@ -138,7 +209,39 @@ def track(
         watch: A watch on the only source, if the caller has one.
     """
     watches = [watch] if watch else list(map(Watch, sources))
-    _tracked.add(_Copies(sources, watches, copies, make))
+    places, seen = list(map(_Place.of, sources)), sum(map(Watch.writes, watches))
+    tracked = _Copies(places, watches, copies, make, version(sources[0]), seen)
+    own = [watch.record for watch in watches]
+    for record in map(record_of, copies):
+        if record not in own:
+            record.kept.append(tracked)
+
+
+def track_broadcast(
+    sources: Sequence[Tensor],
+    watches: Sequence[Watch],
+    rows: Sequence[Sequence[Tensor]],
+    make: Make,
+) -> None:
+    """Keep `rows[rank][position]` up to date for as long as that tensor or a view of it lives.
+
+    Args:
+        sources: The tensors that may be written to.
+        watches: One on each source, which has seen no write yet.
+        rows: What a graph may save in place of the sources. None of them is a view.
+        make: It takes one source and returns its copies, and must not hold any tensor.
+    """
+    _Broadcast(sources, watches, rows, make)
+
+
+def tracker_of(saved: Tensor) -> object:
+    """Return what to hold, so that a hook's alias of a saved tensor is kept up to date too."""
+    with DisableTorchFunction():
+        base = base_of(saved)
+        for reference in weakref.getweakrefs(saved if base is None else base):
+            if type(reference) is weakref.ref and type(reference.__callback__) is _Broadcast:
+                return reference.__callback__.member_with(reference)
+    return None
 
 
 def refresh() -> None:
@@ -146,6 +249,13 @@ def refresh() -> None:
     if not aliases.suspects:
         return
     with _REFRESHING, DisableTorchFunction(), torch.no_grad():
-        while stale := [copies for copies in _tracked if copies.is_stale()]:
+        while stale := _stale():
             for copies in stale:
                 copies.refresh()
+
+
+def _stale() -> list[_Copies]:
+    """List the copies whose sources have been written to since they were last made."""
+    for broadcast in _broadcasts.copy():
+        broadcast.notice_writes()
+    return [copies for copies in _tracked if copies.is_stale()]

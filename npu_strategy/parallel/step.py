@@ -214,6 +214,7 @@ class Step(TorchFunctionMode):
                         yield
             finally:
                 self._replayed, self._stand_ins = outer
+                self.placement.drop_casts()
 
     def _first_device_current(self) -> AbstractContextManager[Any]:
         """Make the first device current. Each of autograd's threads has its own device current."""
@@ -223,11 +224,18 @@ class Step(TorchFunctionMode):
     def _keep_copies_for_this_pass(self) -> None:
         """Let the recomputations of one backward pass share copies, and free those after it."""
         task = torch_internals.current_pass()
-        if task != self._task:
+        if task != self._task and not self._replayed:  # Reentrant checkpointing nests passes.
             self._task = task
             self.placement.clear()
             if task != -1:
-                torch_internals.after_this_pass(self.placement.clear)
+                torch_internals.after_this_pass(self.placement.end_pass)
+
+    def prepare_for_backward(self) -> None:
+        """Free the copies that a backward pass, which is about to start, will not need."""
+        if self._replayed:
+            self.placement.clear_all_but_weights()
+        else:
+            self.placement.clear()
 
 
 def active() -> Step | None:

@@ -72,6 +72,8 @@ may_hook_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_is_enabl
 # torch/csrc/autograd/python_variable.cpp: tensors.
 TensorBase = _find("torch:_C.TensorBase")
 stock_data = _find("torch:_C.TensorBase.data")
+stock_grad = _find("torch:_C.TensorBase.grad")
+OTHER_NAME_OF_GRAD = "_grad"
 make_wrapper = _find("torch:Tensor._make_wrapper_subclass")
 version_of = _reader(Tensor, "_version")
 get_version = _find("torch:Tensor._version.__get__")

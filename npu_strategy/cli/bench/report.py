@@ -62,5 +62,5 @@ def _row(figure: Figure) -> tuple[str, ...]:
 
 def _amount(value: float, unit: str) -> str:
     if unit == "B":
-        return f"{value / 2**20:.1f} MiB"
+        return f"{value / 2**20:.1f} MiB" if value >= 2**20 else f"{value / 2**10:.0f} KiB"
     return f"{value:.3g} s" if value >= 0.9995 else f"{value * 1e3:.3g} ms"

@@ -1,12 +1,21 @@
 """Fabric's `npu_dp`: one process that drives several NPUs."""
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
 
 from .single_device import SavesCpuTensors as OneProcessStrategy
 from .upstream import lf
+
+
+class _BackwardSyncControl(lf.strategies.strategy._BackwardSyncControl):
+    """Serves `Fabric.no_backward_sync`."""
+
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager[Any]:
+        from npu_strategy.parallel import DataParallel
+
+        return module.no_sync() if enabled and isinstance(module, DataParallel) else nullcontext()
 
 
 class NPUDataParallelStrategy(OneProcessStrategy, lf.strategies.DataParallelStrategy):
@@ -25,6 +34,7 @@ class NPUDataParallelStrategy(OneProcessStrategy, lf.strategies.DataParallelStra
 
     def _configure_launcher(self) -> None:
         """There is nothing to launch, but this is when Fabric's arguments are all known."""
+        self._backward_sync_control = _BackwardSyncControl()
         assert self.cluster_environment is not None
         if self._num_nodes > 1 or self.cluster_environment.world_size() > 1:
             raise ValueError(

@@ -65,7 +65,7 @@ class NPUDataParallelStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy
 
     def teardown(self) -> None:
         if self._engine is not None:
-            for carrier, times in self._engine.sums.items():
+            for carrier, times in self._engine.sums.counts.items():
                 pl.utilities.rank_zero_info(
                     f"{self.strategy_name}: gradients were summed over"
                     f" {len(self._devices)} NPUs {times} times, through {carrier}."
@@ -78,6 +78,13 @@ class NPUDataParallelStrategy(OneProcessStrategy, pl.strategies.ParallelStrategy
         """Leave a model that will be sharded on the CPU, since it may not fit on one NPU."""
         on_the_cpu = self.precision_plugin.tensor_init_context
         with on_the_cpu() if self._shard else super().tensor_init_context(empty_init):
+            yield
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Keep the weights' copies for the next batch, and put off the sum of the gradients."""
+        assert self._engine is not None
+        with self._engine.sums.accumulating():
             yield
 
     def model_to_device(self) -> None:

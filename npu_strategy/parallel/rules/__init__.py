@@ -24,6 +24,7 @@ from npu_strategy.parallel.rules import (
     reductions,
     views,
 )
+from npu_strategy.parallel.rules.autocast import casting_once
 from npu_strategy.parallel.rules.batch_norm import batch_norm
 from npu_strategy.parallel.rules.call import Kind, Rule, opened
 from npu_strategy.parallel.rules.elementwise import along, pointwise, rows, samples
@@ -141,13 +142,17 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
     (Rule(reductions.class_loss), _F, "cross_entropy nll_loss"),
     (Rule(reductions.ctc_loss), _F, "ctc_loss"),
     # Layers
-    (Rule(layers.linear, HEAVY), _F, "linear"),
-    (Rule(rows(2), HEAVY), _F, "conv1d conv_transpose1d"),
-    (Rule(rows(3), HEAVY), _F, "conv2d conv_transpose2d"),
-    (Rule(rows(4), HEAVY), _F, "conv3d conv_transpose3d"),
-    (Rule(layers.matmul, HEAVY), _TORCH, "mm bmm"),
-    (Rule(partial(layers.matmul, broadcasts=True), HEAVY), _TORCH, "matmul __matmul__"),
-    (Rule(partial(layers.matmul, has_bias=True), HEAVY), _TORCH, "addmm baddbmm"),
+    (Rule(casting_once(layers.linear), HEAVY), _F, "linear"),
+    (Rule(casting_once(rows(2)), HEAVY), _F, "conv1d conv_transpose1d"),
+    (Rule(casting_once(rows(3)), HEAVY), _F, "conv2d conv_transpose2d"),
+    (Rule(casting_once(rows(4)), HEAVY), _F, "conv3d conv_transpose3d"),
+    (Rule(casting_once(layers.matmul), HEAVY), _TORCH, "mm bmm"),
+    (
+        Rule(casting_once(partial(layers.matmul, broadcasts=True)), HEAVY),
+        _TORCH,
+        "matmul __matmul__",
+    ),
+    (Rule(casting_once(partial(layers.matmul, has_bias=True)), HEAVY), _TORCH, "addmm baddbmm"),
     (Rule(layers.einsum, HEAVY), (torch,), "einsum"),
     (Rule(random.attention, HEAVY), _F, "scaled_dot_product_attention"),
     (Rule(random.multi_head_attention, HEAVY), _F, "multi_head_attention_forward"),
