@@ -1,5 +1,7 @@
 """`npu_dp_sharded` in the Trainer and in Fabric."""
 
+from functools import partial
+
 import lightning_fabric
 import pytest
 import pytorch_lightning as pl
@@ -8,7 +10,15 @@ import torch
 from npu_strategy.parallel.split import is_sharded
 from tests.lightning.support import classifier, loader, make_trainer
 from tests.parallel.support import devices_of, on_cpu
-from tests.parallel.test_sharding import ADAMW, IDS, Net, assert_in_pieces, assert_same
+from tests.parallel.test_sharding import (
+    ADAMW,
+    IDS,
+    Net,
+    Stack,
+    assert_in_pieces,
+    assert_same,
+    peaks_in,
+)
 
 
 class StaysInPieces(pl.Callback):
@@ -50,6 +60,37 @@ def test_a_precision_gives_what_npu_dp_does(precision):
         for strategy in ("npu_dp_sharded", "npu_dp")
     )
     torch.testing.assert_close(found, expected, atol=1e-2 if "true" in precision else 1e-4, rtol=0)
+
+
+class Deep(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.stack = Stack(16)
+
+    def training_step(self, batch):
+        return self.stack(batch)
+
+    def configure_optimizers(self):
+        return ADAMW(self.parameters())
+
+
+@pytest.mark.full
+@pytest.mark.one_lane
+def test_no_device_holds_twice_the_weights_while_a_trainer_accumulates_saves_and_resumes(tmp_path):
+    path, size = tmp_path / "last.ckpt", sum(weight.nbytes for weight in Deep().parameters())
+
+    class Saves(pl.Callback):
+        def on_train_epoch_end(self, trainer, module):
+            trainer.save_checkpoint(path)
+
+    options = {"strategy": "npu_dp_sharded", "devices": 4, "precision": "bf16-mixed"}
+    options |= {"accumulate_grad_batches": 2, "gradient_clip_val": 0.5, "callbacks": [Saves()]}
+    batches = torch.utils.data.DataLoader(torch.randn(25, 128), 8)  # The last has one sample.
+    for epochs, start in ((1, None), (2, path)):
+        trainer = make_trainer(pl, max_epochs=epochs, **options)
+        peaks = peaks_in(partial(trainer.fit, Deep(), batches, ckpt_path=start))
+        assert trainer.global_step == 2 * epochs
+        assert max(peaks) <= 1.7 * size
 
 
 def test_the_trainer_builds_a_model_on_the_cpu():

@@ -388,6 +388,25 @@ def test_a_language_model(options):
     assert_in_pieces(parallel)
 
 
+@pytest.mark.release
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_real_architectures_get_what_they_do_unsharded(is_mixed, subtests):
+    from tests.parallel.test_models import MODELS
+
+    for name, build in MODELS.items():
+        with subtests.test(name):
+            torch.manual_seed(0)
+            model, batch = build()
+            parallel = DataParallel(copy.deepcopy(model), DEVICES, shard=True)
+            for run in (parallel, expected := DataParallel(model, DEVICES)):
+                with torch.autocast("npu", torch.bfloat16, enabled=is_mixed):
+                    loss = run(batch)
+                loss.backward()
+            assert_same(parallel, expected, 1e-2 if is_mixed else 1e-4)
+            assert all(is_sharded(weight) for weight in matrices(parallel) if len(weight) > 1)
+
+
 class Stack(nn.Module):
     def __init__(self, layers):
         super().__init__()

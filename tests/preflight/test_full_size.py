@@ -31,6 +31,21 @@ def test_llama_7b_on_eight_devices_fits_and_needs_little_of_the_host(tmp_path):
 
 
 @pytest.mark.release
+def test_llama_7b_trains_in_mixed_precision_on_eight_devices_of_one_process(tmp_path):
+    options = ["--strategy", "npu_dp_sharded", "--devices", 8, "--batch", 8]
+    full_size.run([LLAMA, "7b", "--precision", "bf16-mixed", *options], path := tmp_path / "r.json")
+    report, weights = json.loads(path.read_text()), 4 * 6.738e9
+    assert (report["verdict"]["result"], report["steps"]) == ("fits", 3)
+    assert [each for each in report["findings"] if each["severity"] != "note"] == []
+    assert len(report["devices"]) == 8
+    for device in report["devices"]:
+        held = device["memory"]["by_kind"]
+        assert held["weights"] == pytest.approx(weights / 8, rel=0.01)
+        assert held["optimizer state"] == pytest.approx(2 * weights / 8, rel=0.01)
+        assert held.get("buffers of parallelism", 0) < weights / 6
+
+
+@pytest.mark.release
 @pytest.mark.parametrize(
     "options",
     [
@@ -40,6 +55,7 @@ def test_llama_7b_on_eight_devices_fits_and_needs_little_of_the_host(tmp_path):
         "--strategy npu_fsdp --devices 2",
         "--strategy npu_deepspeed --devices 2",
         "--strategy npu_dp --devices 2",
+        "--strategy npu_dp_sharded --devices 2",
     ],
 )
 def test_the_peak_is_that_of_the_computed_run(options):

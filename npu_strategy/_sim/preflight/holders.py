@@ -140,6 +140,15 @@ def _weight_and_gradient(weight: object) -> Iterator[tuple[object, str]]:
         # Under DeepSpeed's ZeRO-3 a parameter is empty, and has this rank's part beside it.
         yield getattr(weight, "ds_tensor", weight), records.WEIGHTS
         yield weight.grad, records.GRADIENTS
+        # A sharded weight's gradient is on its pieces until someone reads it.
+        if pieces := _pieces_of(weight):
+            yield vars(weight).get("whole_grad"), records.GRADIENTS
+            yield from ((piece.grad, records.GRADIENTS) for piece in pieces if piece.is_leaf)
+
+
+def _pieces_of(tensor: object) -> list[torch.Tensor]:
+    """Returns the pieces of one of `npu_dp`'s split tensors. This layer cannot import its class."""
+    return vars(tensor)["pieces"] if type(tensor).__module__ == "torch.npu_strategy" else []
 
 
 def _addresses(tensor: object) -> Iterator[int]:
@@ -150,6 +159,9 @@ def _addresses(tensor: object) -> Iterator[int]:
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from _addresses(getattr(tensor, name))
+    elif pieces := _pieces_of(tensor):
+        for piece in (*pieces, vars(tensor).get("whole")):
+            yield from _addresses(piece)
     elif isinstance(tensor, torch.Tensor) and not tensor.is_cpu:
         with contextlib.suppress(RuntimeError):  # A sparse tensor, for one, has no storage.
             yield tensor.data_ptr() - int(tensor.storage_offset()) * tensor.element_size()
