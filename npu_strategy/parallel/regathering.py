@@ -8,13 +8,13 @@ A hook turns off autograd's check for writes to what was saved, so both kinds of
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import disable_saved_tensors_hooks, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from npu_strategy.parallel import torch_internals
 from npu_strategy.parallel.crossing import Streams
@@ -246,10 +246,18 @@ class Freeing:
         for rank, copy in enumerate(copies):
             self._copies[copy.untyped_storage()] = copy, source, rank
 
-    def hooks(self) -> AbstractContextManager[None]:
-        """Return the context in which to call the layer. A graph holds its hooks, and not this."""
-        own = weakref.proxy(self)
-        return saved_tensors_hooks(lambda tensor: own.pack(tensor), _unpack)
+    @contextmanager
+    def hooks(self) -> Iterator[None]:
+        """Set the hooks within the context, before which none may be set."""
+        own = weakref.proxy(self)  # A graph holds both hooks, and must not hold the copies.
+        hooks = saved_tensors_hooks(lambda tensor: own.pack(tensor), _unpack)
+        try:
+            with hooks:
+                yield
+        except BaseException:
+            if _are_hooks_set():  # Ctrl-C came while `hooks` was being entered or left.
+                hooks.__exit__()
+            raise
 
     def pack(self, tensor: Tensor) -> _Place | _Kept:
         """Return what a graph should keep of a tensor that the layer saves."""
@@ -278,10 +286,19 @@ def may_free() -> bool:
     """
     if not torch.is_grad_enabled() or torch_internals.current_pass() != -1:
         return False
-    if not torch_internals.may_hook_saved_tensors():
-        return False
-    try:  # This raises if there are any. torch 2.7 has no way to ask.
-        with disable_saved_tensors_hooks("Hooks on saved tensors are set."):
-            return True
+    return torch_internals.may_hook_saved_tensors() and not _are_hooks_set()
+
+
+def _are_hooks_set() -> bool:
+    """Say whether this thread has hooks on saved tensors. They must not be forbidden.
+
+    To forbid them raises if there are any. This can go with torch 2.7, which lacks
+    `_top_saved_tensors_default_hooks`.
+    """
+    try:
+        torch_internals.forbid_hooks_on_saved_tensors("")
     except RuntimeError:
-        return False
+        return True
+    finally:
+        torch_internals.allow_hooks_on_saved_tensors()
+    return False

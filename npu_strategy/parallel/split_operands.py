@@ -83,8 +83,8 @@ class SplitOperands:
         """Return all the values of `x`, to be read, on each of the devices."""
         if not x.cut.is_sharded or x.cut.devices != devices:
             return _by_way_of_the_first(x, devices)
-        is_cast = self._cast and x.dtype.is_floating_point and x.dtype is not torch.float64
-        dtype = self._cast if is_cast else x.dtype
+        may_cast = x.dtype.is_floating_point and x.dtype is not torch.float64
+        dtype = self._cast if self._cast is not None and may_cast else x.dtype
         found = self._kept(x, dtype) or self._gather_with_its_group(x, dtype)
         self._weights.note_use(x)
         if self._freeing is not None:
@@ -104,11 +104,10 @@ class SplitOperands:
         """
         outer = self._cast, self._freeing
         try:
-            self._cast, hooks = cast, nullcontext()
-            if self._freeing is None and may_free():
-                self._freeing = Freeing()
-                hooks = self._freeing.hooks()
-            with hooks:
+            self._cast = cast
+            new = Freeing() if self._freeing is None and may_free() else None
+            self._freeing = self._freeing or new
+            with new.hooks() if new else nullcontext():
                 yield
         finally:
             self._cast, self._freeing = outer

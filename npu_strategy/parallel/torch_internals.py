@@ -68,6 +68,8 @@ InferenceMode = _find("torch:_C._InferenceMode")
 #: Returns the number that this thread's next autograd node will get.
 next_sequence_number = _find("torch:_C._autograd._get_sequence_nr")
 may_hook_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_is_enabled")
+forbid_hooks_on_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_disable")
+allow_hooks_on_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_enable")
 
 # torch/csrc/autograd/python_variable.cpp: tensors.
 TensorBase = _find("torch:_C.TensorBase")

@@ -2,26 +2,29 @@
 
 import copy
 import gc
+import itertools
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
+from torch.autograd.graph import disable_saved_tensors_hooks, save_on_cpu, saved_tensors_hooks
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks import sharding as benchmark
 from benchmarks._bytes import moved_by_comm
-from npu_strategy import DataParallel
+from npu_strategy import DataParallel, comm
 from npu_strategy._sim import recorder
 from npu_strategy.parallel import sharded_layers
 from npu_strategy.parallel.regathering import Lockstep
 from tests.comm.support import calls_of
 from tests.parallel.support import DEVICES, on_cpu
+from tests.parallel.test_process_state import interrupted, thread_state
 from tests.parallel.test_sharding import assert_in_pieces, assert_same, full
 from tests.support.lanes import needs_torch_npu
 from tests.support.recorded import failed, under_recorded_kernels
@@ -312,6 +315,52 @@ def test_a_dropped_graph_leaves_nothing_for_the_garbage_collector(passes):
         gc.enable()
 
 
+@pytest.mark.one_lane
+@pytest.mark.parametrize("every", [37, full(2)])
+def test_ctrl_c_leaves_no_hooks_behind(every):
+    def train():
+        parallel(rows()).backward()
+
+    def state():
+        with disable_saved_tensors_hooks("A hook was left behind."):
+            return thread_state()
+
+    parallel, alone = both(Chain(count=2), (1, 0))
+    train()
+    before = state()
+    for moment in itertools.count(0, every):
+        if (error := interrupted(train, moment)) is None:
+            break
+        assert state() == before, moment
+        del error
+    assert moment > 100
+    for model in (parallel, alone):
+        model.zero_grad()
+        with save_on_cpu():
+            model(rows()).backward()
+    assert_same(parallel, alone)
+
+
+def test_backward_gathers_on_the_streams_of_the_forward_pass():
+    parallel, alone = both(Chain())
+    alone(rows()).backward()
+    torch.npu.synchronize(1)
+    streams = []
+    stock = comm.transports.launch
+
+    def launch(batch, **options):
+        streams.append(torch.npu.current_stream(1))
+        stock(batch, **options)
+
+    with mock.patch.object(comm.transports, "launch", launch):
+        with torch.npu.stream(side := torch.npu.Stream(1)):
+            loss = parallel(rows())
+        loss.backward()
+    side.synchronize()
+    assert all(stream == side for stream in streams)
+    assert_same(parallel, alone)
+
+
 class ListCalls(TorchDispatchMode):
     """Counts the calls of functions of lists, by device."""
 
@@ -374,6 +423,5 @@ def steps_with_torch_npus_kernels():
 @needs_torch_npu
 def test_torch_npus_kernels_keep_no_copy_and_get_their_own_devices_memory():
     for failures, peak in under_recorded_kernels(steps_with_torch_npus_kernels):
-        print(peak)
         assert failures == []
         assert peak <= 1.6
