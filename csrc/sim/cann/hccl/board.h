@@ -2,6 +2,9 @@
 // another process follows. Ranks say here where their data lies; each writes only its own buffers.
 #pragma once
 
+#include <net/if.h>
+#include <sys/socket.h>
+
 #include <array>
 #include <atomic>
 #include <cstddef>
@@ -50,6 +53,12 @@ struct Channel {
   Contents contents;
 };
 
+// An address of a host, with the name of its interface.
+struct Endpoint {
+  std::array<char, IFNAMSIZ> interface;
+  sockaddr_storage address;
+};
+
 enum class Presence : uint8_t { kAbsent, kJoined, kLeft };
 
 struct Seat {
@@ -57,7 +66,9 @@ struct Seat {
   std::atomic<Presence> presence;
   int32_t memory_file;
   int32_t physical_device;
-  uint64_t host;  // equal for the ranks of one launcher's node
+  uint64_t node;     // equal for the ranks of one launcher's node
+  uint64_t network;  // equal for the ranks of one network namespace
+  uint64_t server;   // equal for the ranks of one server in a rank table, and else zero
   std::atomic<uint64_t> collectives_called;
   alignas(64) std::atomic<uint64_t> barriers_reached;
   // Used in turn: a rank is never more than one collective ahead of another.
@@ -74,6 +85,8 @@ struct Board {
   std::atomic<Health> health;
   int32_t failure_code;
   std::array<char, 1024> failure_text;
+  std::atomic<bool> root_listens;
+  Endpoint root;
   std::array<Seat, kMaxRanks> seats;
 };
 

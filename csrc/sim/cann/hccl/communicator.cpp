@@ -60,7 +60,7 @@ void check_deterministic(ChipFamily family) {
 }
 
 // A launcher's nodes count as hosts, so that a job of several can be tried on one machine.
-uint64_t simulated_host() {
+uint64_t launchers_node() {
   for (const char* name : {"GROUP_RANK", "NODE_RANK", "SLURM_NODEID"}) {
     const char* node = std::getenv(name);
     if (node != nullptr && *node != '\0') {
@@ -131,7 +131,8 @@ Communicator::Communicator(Runtime& runtime, Device& device, std::shared_ptr<Gro
   }
   seat(rank).memory_file = runtime.memory.file();
   seat(rank).physical_device = device.physical_id;
-  seat(rank).host = simulated_host();
+  seat(rank).node = launchers_node();
+  seat(rank).network = network_namespace();
   seat(rank).presence = Presence::kJoined;
   group->announce();
 }
@@ -139,8 +140,12 @@ Communicator::Communicator(Runtime& runtime, Device& device, std::shared_ptr<Gro
 void Communicator::meet() {
   const auto what = [] { return "the creation of a communicator"; };
   wait(what, nullptr, [&](uint32_t peer) { return seat(peer).presence != Presence::kAbsent; });
+  std::optional<Listener> listener;
   try {
     check_devices();
+    if (!meets_later) {
+      reach_root(listener);
+    }
     for (uint32_t peer = 0; peer < ranks; ++peer) {
       peers_.emplace_back(runtime.memory, seat(peer), peer);
     }
@@ -153,6 +158,7 @@ void Communicator::meet() {
   wait(what, nullptr, [&](uint32_t peer) {
     return seat(peer).process == getpid() || seat(peer).barriers_reached > 0;
   });
+  check_servers();
   if (Observer* checker = observer()) {
     uint64_t devices = 0;
     for (uint32_t peer = 0; peer < ranks; ++peer) {
@@ -162,14 +168,55 @@ void Communicator::meet() {
   }
 }
 
+bool Communicator::share_a_host(uint32_t first, uint32_t second) const {
+  return seat(first).node == seat(second).node && seat(first).network == seat(second).network;
+}
+
+void Communicator::reach_root(std::optional<Listener>& listener) const {
+  picked_endpoint();  // The first communicator fixes the address, even if it needs none.
+  bool spans_hosts = false;
+  bool spans_networks = false;
+  for (uint32_t peer = 1; peer < ranks; ++peer) {
+    spans_hosts |= !share_a_host(0, peer);
+    spans_networks |= seat(peer).network != seat(0).network;
+  }
+  // A job for one host may name an interface of the machine that this one stands in for.
+  if (!spans_hosts) {
+    return;
+  }
+  const Endpoint own = required_endpoint();
+  Board& board = group->board();
+  if (rank == 0 && spans_networks) {
+    board.root = listener.emplace(own).endpoint();
+    board.root_listens = true;
+    group->announce();
+  } else if (seat(rank).network != seat(0).network) {
+    wait([] { return "the creation of a communicator"; }, nullptr,
+         [&](uint32_t peer) { return peer != 0 || board.root_listens; });
+    require_route(rank, own, board.root);
+  }
+}
+
+void Communicator::check_servers() const {
+  for (uint32_t first = 0; first < ranks; ++first) {
+    const uint64_t server = seat(first).server;
+    for (uint32_t second = first + 1; second < ranks; ++second) {
+      if (server != 0 && seat(second).server == server && !share_a_host(first, second)) {
+        break_with({kHcclBadParameter, text("the rank table puts ranks ", first, " and ", second,
+                                            " on one server, but they run on different hosts")});
+      }
+    }
+  }
+}
+
 void Communicator::check_devices() const {
   for (uint32_t first = 0; first < ranks; ++first) {
     uint32_t on_host = 0;
     for (uint32_t peer = 0; peer < ranks; ++peer) {
-      on_host += seat(peer).host == seat(first).host ? 1 : 0;
+      on_host += share_a_host(first, peer) ? 1 : 0;
     }
     for (uint32_t second = first + 1; second < ranks; ++second) {
-      if (seat(second).host != seat(first).host) {
+      if (!share_a_host(first, second)) {
         continue;
       }
       const int a = seat(first).physical_device;
@@ -234,6 +281,9 @@ Span Communicator::buffer(const void* address, size_t size, const char* name) co
 
 void Communicator::connect(const Call& call, const Arrived& arrived) {
   state_ = State::kConnecting;
+  if (meets_later && peers_.empty()) {
+    meet();
+  }
   wait([&] { return "the first " + call.describe(); }, nullptr, arrived);
   state_ = State::kBusy;
 }

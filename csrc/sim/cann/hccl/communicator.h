@@ -3,10 +3,12 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "sim/cann/entry.h"
 #include "sim/cann/hccl/group.h"
+#include "sim/cann/hccl/network.h"
 #include "sim/cann/hccl/peer_memory.h"
 
 namespace npu::sim::hccl {
@@ -31,6 +33,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   const uint32_t ranks;
   // Whether it stands for its peers, which do not run. Set it in place of calling `meet`.
   bool is_alone = false;
+  // Whether it comes from a rank table or from another communicator. Its ranks then have no root
+  // to reach, and meet at their first call. Set it in place of calling `meet`.
+  bool meets_later = false;
 
   Seat& seat(uint32_t of) const { return group->board().seats[of]; }
   // Waits until every rank has its seat, and opens their memory.
@@ -73,7 +78,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void wait(const std::function<std::string()>& what, const Stream* stream,
             const Arrived& arrived) const;
+  bool share_a_host(uint32_t first, uint32_t second) const;
   void check_devices() const;
+  void check_servers() const;
+  // Fails unless this rank can reach rank 0, which must keep `listener` until all have tried.
+  void reach_root(std::optional<Listener>& listener) const;
   // Records the failure for all ranks, and throws the one that came first.
   [[noreturn]] void break_with(const Failure& failure) const;
   void leave();

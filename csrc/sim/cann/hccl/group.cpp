@@ -1,6 +1,7 @@
 #include "sim/cann/hccl/group.h"
 
 #include <fcntl.h>
+#include <glob.h>
 #include <linux/futex.h>
 #include <sched.h>
 #include <sys/mman.h>
@@ -8,10 +9,13 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <cinttypes>
 #include <climits>
+#include <cstdio>
 #include <cstring>
 #include <filesystem>
 #include <random>
+#include <span>
 #include <system_error>
 
 #include "sim/cann/file_lock.h"
@@ -50,9 +54,13 @@ Address address_in(const RootInfo& info) {
   fail(kHcclInternal, what, ": ", std::generic_category().message(errno));
 }
 
-int create_board(RootInfo& info) {
+uint64_t random_nonce() {
   std::random_device entropy;
-  Address address{kMagic, (uint64_t{entropy()} << 32) | entropy(), getpid(), -1};
+  return (uint64_t{entropy()} << 32) | entropy();
+}
+
+int create_board(RootInfo& info, uint64_t nonce) {
+  Address address{kMagic, nonce, getpid(), -1};
   address.descriptor = memfd_create(address.name().c_str(), MFD_CLOEXEC);
   if (address.descriptor < 0) {
     fail_in_system("memfd_create");
@@ -83,14 +91,38 @@ File::File(const std::string& owner, int process, int descriptor, const std::str
 
 File::~File() { close(descriptor_); }
 
-Group::Group()
-    : file_(create_board(root_info_)),
+Group::Group() : Group(random_nonce()) {}
+
+Group::Group(uint64_t number)
+    : file_(create_board(root_info_, number)),
       mapping_(sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file_.descriptor()) {}
 
 Group::Group(const RootInfo& info)
     : root_info_(info),
       file_("the root rank", address_in(info).process, address_in(info).descriptor, name(), O_RDWR),
       mapping_(sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED, file_.descriptor()) {}
+
+std::multimap<uint64_t, RootInfo> Group::find_all(uint32_t upper_half) {
+  glob_t descriptors{};
+  glob("/proc/[0-9]*/fd/*", GLOB_NOSORT, nullptr, &descriptors);
+  const std::unique_ptr<glob_t, void (*)(glob_t*)> owner(&descriptors, globfree);
+  std::multimap<uint64_t, RootInfo> found;
+  for (const char* path : std::span(descriptors.gl_pathv, descriptors.gl_pathc)) {
+    std::error_code closed;
+    const std::string target = std::filesystem::read_symlink(path, closed);
+    Address address{kMagic, 0, 0, 0};
+    // NOLINTBEGIN(bugprone-unchecked-string-to-number-conversion): the kernel wrote these numbers
+    if (std::sscanf(target.c_str(), "/memfd:npu-sim-hccl-%" SCNx64, &address.nonce) == 1 &&
+        address.nonce >> 32 == upper_half &&
+        std::sscanf(path, "/proc/%d/fd/%d", &address.process, &address.descriptor) == 2) {
+      std::memcpy(found.emplace(address.nonce, RootInfo{})->second.bytes, &address, sizeof address);
+    }
+    // NOLINTEND(bugprone-unchecked-string-to-number-conversion)
+  }
+  return found;
+}
+
+uint64_t Group::number() const { return address_in(root_info_).nonce; }
 
 std::string Group::name() const { return address_in(root_info_).name(); }
 

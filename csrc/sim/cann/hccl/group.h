@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -32,11 +33,17 @@ class Group {
  public:
   // A new board, and the RootInfo that leads others to it.
   Group();
+  // A new board with a number of the caller's choice, by which `find_all` finds it.
+  explicit Group(uint64_t number);
   // The board that another process made.
   explicit Group(const RootInfo& info);
 
+  // Returns each way to a board that is open on this machine, and whose number has this upper half.
+  static std::multimap<uint64_t, RootInfo> find_all(uint32_t upper_half);
+
   const RootInfo& root_info() const { return root_info_; }
   std::string name() const;
+  uint64_t number() const;
   Board& board() const { return *reinterpret_cast<Board*>(mapping_.begin()); }
 
   // A rank holds a lock on one byte of the file, which the kernel drops when its process ends.

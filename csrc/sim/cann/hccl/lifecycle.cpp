@@ -1,10 +1,13 @@
 // Creating, inspecting and destroying communicators.
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <list>
 #include <span>
 
 #include "sim/cann/hccl/communicator.h"
+#include "sim/cann/hccl/open_boards.h"
+#include "sim/cann/hccl/rank_table.h"
 
 namespace npu::sim {
 namespace {
@@ -56,27 +59,79 @@ void check_rank_count(uint32_t ranks) {
   }
 }
 
-void join(Runtime& runtime, uint32_t ranks, const RootInfo* info, uint32_t rank,
-          const CommConfig& config, CommHandle* handle) {
-  require_pointer(info, "rootInfo", kHcclNullPointer);
-  require_pointer(static_cast<void*>(handle), "comm", kHcclNullPointer);
-  // A rank that is alone needs only its own seat, so its group can have any size.
-  const bool is_alone = keeps_shapes_only() && rank == 0;
-  if (!is_alone) {
+// A rank that is alone needs only its own seat, so its group can have any size.
+bool runs_alone(uint32_t rank) { return keeps_shapes_only() && rank == 0; }
+
+void check_rank(uint32_t rank, uint32_t ranks) {
+  if (!runs_alone(rank)) {
     check_rank_count(ranks);
   }
   if (rank >= ranks) {
     fail(kHcclBadParameter, "there is no rank ", rank, " among ", ranks);
   }
+}
+
+CommConfig checked_config(const CommConfig* given) {
+  require_pointer(given, "config", kHcclNullPointer);
+  CommConfig config;
+  if (given->magic != config.magic) {
+    fail(kHcclBadParameter, "the config was not prepared by HcclCommConfigInit");
+  }
+  std::memcpy(&config, given, std::min(given->size, sizeof config));
+  if (config.buffer_mib == 0) {
+    fail(kHcclBadParameter, "hcclBufferSize must be at least 1");
+  }
+  return config;
+}
+
+void join(Runtime& runtime, uint32_t ranks, const RootInfo* info, uint32_t rank,
+          const CommConfig& config, CommHandle* handle) {
+  require_pointer(info, "rootInfo", kHcclNullPointer);
+  require_pointer(static_cast<void*>(handle), "comm", kHcclNullPointer);
+  check_rank(rank, ranks);
   Device& device = runtime.current_device();
   const auto group = invitations().open(*info);
   // After a failure the invitation stays, so that a late rank can still read the reason.
   const auto self = std::make_shared<Communicator>(runtime, device, group, rank, ranks, config);
-  self->is_alone = is_alone;
-  if (!is_alone) {
+  self->is_alone = runs_alone(rank);
+  if (!self->is_alone) {
     self->meet();
   }
   invitations().withdraw(group);
+  *handle = communicators().add(self);
+}
+
+// Makes a communicator whose ranks know each other already. As in HCCL, it waits for none of them.
+std::shared_ptr<Communicator> join_without_root(Runtime& runtime, const std::string& identity,
+                                                uint32_t ranks, uint32_t rank,
+                                                const CommConfig& config) {
+  check_rank(rank, ranks);
+  std::shared_ptr<Communicator> self;
+  const auto take_seat = [&](const std::shared_ptr<Group>& group) {
+    self = std::make_shared<Communicator>(runtime, runtime.current_device(), group, rank, ranks,
+                                          config);
+  };
+  if (runs_alone(rank)) {
+    take_seat(std::make_shared<Group>());
+    self->is_alone = true;
+  } else {
+    hccl::join_open_board(identity, rank, take_seat);
+    self->meets_later = true;
+  }
+  return self;
+}
+
+void join_by_table(Runtime& runtime, const char* path, uint32_t rank, const CommConfig& config,
+                   CommHandle* handle) {
+  require_pointer(path, "clusterInfo", kHcclNullPointer);
+  require_pointer(static_cast<void*>(handle), "comm", kHcclNullPointer);
+  const auto table = hccl::RankTable::read(path);
+  table.check(rank, runtime.current_device().physical_id);
+  const auto ranks = static_cast<uint32_t>(table.entries.size());
+  const auto self = join_without_root(runtime, table.identity(), ranks, rank, config);
+  if (const std::string& server = table.entries[rank].server; !server.empty()) {
+    self->seat(rank).server = std::hash<std::string>()(server);
+  }
   *handle = communicators().add(self);
 }
 
@@ -135,16 +190,49 @@ HcclStatus HcclCommInitRootInfo(uint32_t ranks, const RootInfo* info, uint32_t r
 HcclStatus HcclCommInitRootInfoConfig(uint32_t ranks, const RootInfo* info, uint32_t rank,
                                       const CommConfig* given, CommHandle* handle) {
   return hccl_entry(__func__, [&](Runtime& runtime) {
-    require_pointer(given, "config", kHcclNullPointer);
-    CommConfig config;
-    if (given->magic != config.magic) {
-      fail(kHcclBadParameter, "the config was not prepared by HcclCommConfigInit");
+    join(runtime, ranks, info, rank, checked_config(given), handle);
+  });
+}
+
+NPU_SIM_EXPORT HcclStatus HcclCommInitClusterInfoConfig(const char* path, uint32_t rank,
+                                                        const CommConfig* given,
+                                                        CommHandle* handle) {
+  return hccl_entry(__func__, [&](Runtime& runtime) {
+    try {
+      join_by_table(runtime, path, rank, checked_config(given), handle);
+    } catch (const Failure& failure) {
+      // torch_npu goes on without the table, and says nothing. On hardware CANN's log has the
+      // reason.
+      std::fprintf(stderr, "[simulator] HCCL, rank %u: %s\n", rank, failure.what());
+      throw;
     }
-    std::memcpy(&config, given, std::min(given->size, sizeof config));
-    if (config.buffer_mib == 0) {
-      fail(kHcclBadParameter, "hcclBufferSize must be at least 1");
+  });
+}
+
+NPU_SIM_EXPORT HcclStatus HcclCreateSubCommConfig(const CommHandle* whole, uint32_t ranks,
+                                                  const uint32_t* members, uint64_t id,
+                                                  uint32_t rank, const CommConfig* given,
+                                                  CommHandle* handle) {
+  return hccl_entry(__func__, [&](Runtime& runtime) {
+    require_pointer(static_cast<const void*>(whole), "comm", kHcclNullPointer);
+    require_pointer(members, "rankIds", kHcclNullPointer);
+    require_pointer(static_cast<void*>(handle), "subComm", kHcclNullPointer);
+    const auto parent = communicators().get(*whole);
+    if (rank >= ranks || members[rank] != parent->rank) {
+      fail(kHcclBadParameter, "rank ", parent->rank, " is not at place ", rank, " of rankIds");
     }
-    join(runtime, ranks, info, rank, config, handle);
+    // The upper half of the number is the same for ranks whose parents have not met, and never
+    // will.
+    std::string identity = text(parent->group->number() >> 32, ' ', id);
+    for (const uint32_t member : std::span(members, ranks)) {
+      if (member >= parent->ranks) {
+        fail(kHcclBadParameter, "there is no rank ", member, " among ", parent->ranks);
+      }
+      identity += text(' ', member);
+    }
+    const auto self = join_without_root(runtime, identity, ranks, rank, checked_config(given));
+    self->seat(rank).server = parent->seat(parent->rank).server;
+    *handle = communicators().add(self);
   });
 }
 
