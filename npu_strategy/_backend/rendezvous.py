@@ -7,8 +7,8 @@ import uuid
 from typing import Any
 
 _log = logging.getLogger("npu_strategy")
-# The seconds between two reports of the ranks that are late.
-_PATIENCE = 30.0
+#: The seconds between two reports of the ranks that are late.
+PATIENCE = 15.0
 
 
 def fresh_store(store: Any, rank: int, size: int) -> Any:
@@ -24,7 +24,7 @@ def fresh_store(store: Any, rank: int, size: int) -> Any:
         store.set(f"{prefix}/confirms/{rank}", "")
     pending = set(range(1, size)) if rank == 0 else set()
     deadline = time.monotonic() + store.timeout.total_seconds()
-    next_report = time.monotonic() + _PATIENCE
+    next_report = time.monotonic() + PATIENCE
     while pending:
         for peer in sorted(pending):
             if not store.check([f"npu/asks/{peer}"]):
@@ -39,6 +39,6 @@ def fresh_store(store: Any, rank: int, size: int) -> Any:
             raise TimeoutError(f"Ranks {sorted(pending)} did not join within {store.timeout}.")
         if pending and time.monotonic() > next_report:
             _log.warning("Rank 0 is still waiting for ranks %s to join.", sorted(pending))
-            next_report = time.monotonic() + _PATIENCE
+            next_report = time.monotonic() + PATIENCE
         time.sleep(0.005)
     return sys.modules["torch"].distributed.PrefixStore(prefix, store)

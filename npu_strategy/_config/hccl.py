@@ -67,6 +67,16 @@ def _ports(value: object) -> str:
     return ",".join(f"{start}-{end}" if end > start else str(start) for start, end in spans)
 
 
+def _checks(value: object) -> tuple[str, ...]:
+    listed = _joined(value, f"some of {', '.join(CHECKS)}")
+    return tuple(values.choice(name, CHECKS) for name in listed.split(",") if name)
+
+
+#: What the ranks of several hosts check before HCCL starts.
+CHECKS = ("versions", "chip", "devices", "settings", "network", "rank_table")
+_Checks = Annotated[
+    tuple[str, ...], Parsed(_checks, type=["array", "string"], items={"enum": list(CHECKS)})
+]
 _Ports = Annotated[str, Parsed(_ports, type=["string", "integer", "array"])]
 
 
@@ -100,6 +110,9 @@ class Hccl(Section):
     host_ports: _Ports | None = Field(default=None, description="Host ports: 61000-61050, or auto.")
     device_ports: _Ports | None = Field(
         default=None, description="Ports on the NPUs' own interfaces."
+    )
+    warn_only: _Checks | None = Field(
+        default=None, description="The checks before HCCL starts that are only to warn."
     )
 
     @model_validator(mode="after")

@@ -145,7 +145,8 @@ def _start_state(stock: Stock, state: Any, /, *args: Any, **kwargs: Any) -> None
             _check_a_device_for_each_rank()
             one_host = os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE")
             _runtime.distributed.set_hccl_defaults(kwargs.get("timeout"), one_host=one_host)
-            _runtime.distributed.announce_group(one_host=one_host)
+            device = int(os.environ["LOCAL_RANK"]) % _runtime.npu().device_count()
+            _runtime.distributed.announce_group(one_host=one_host, device=device)
             torch_patches.TABLE.apply()
     stock(state, *args, **kwargs)
 

@@ -1,5 +1,6 @@
 """The patches to torch, and what applies them when a process is attached."""
 
+import functools
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -7,8 +8,7 @@ from typing import Any
 from npu_strategy import _env, _runtime
 from npu_strategy._applier import Patch, Stock, Table
 from npu_strategy._backend import fresh_store
-from npu_strategy._runtime import agreement, distributed, network
-from npu_strategy.errors import ConfigError
+from npu_strategy._runtime import agreement, distributed, rank_table, roll_call
 
 
 def install() -> None:
@@ -25,17 +25,20 @@ def install() -> None:
     repairs.install()
 
 
-def _meet(stock: Stock, *args: Any, **kwargs: Any) -> Iterator[Any]:
+def _meet(
+    stock: Stock, url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+) -> Iterator[Any]:
     """Prepare the store of a process group that Lightning or Accelerate is making."""
-    found: Iterator[Any] = stock(*args, **kwargs)
     if not distributed.has_hccl_defaults():
+        found: Iterator[Any] = stock(url, rank, world_size, **kwargs)
         return found
-    timeout = kwargs.get("timeout")
-    return (_prepare_group(store, rank, size, timeout) for store, rank, size in found)
+    timeout = kwargs.pop("timeout", None) or distributed.DEFAULT_TIMEOUT
+    connect = functools.partial(stock, url, **kwargs)
+    return iter([_prepare_group(connect, url, rank, world_size, timeout)])
 
 
 def _prepare_group(
-    store: Any, rank: int, size: int, timeout: timedelta | None
+    connect: roll_call.Rendezvous, url: str, rank: int, size: int, timeout: timedelta
 ) -> tuple[Any, int, int]:
     """Give the group keys of its own in torchrun's store, and check that HCCL can start.
 
@@ -43,27 +46,21 @@ def _prepare_group(
     keys can go when torch_npu's differ between attempts:
     https://github.com/Ascend/pytorch/blob/master/torch_npu/csrc/distributed/ProcessGroupHCCL.cpp
     """
-    # torch sets this only afterwards, and until then a store in a file waits for five minutes.
-    if timeout:
-        store.set_timeout(timeout)
+    # A group that the script makes itself may use gloo, or have members that know nothing of us.
+    announced = distributed.take_announcement()
+    # With shapes only, rank 0 runs alone.
+    if _env.is_on(_env.SHAPES_ONLY):
+        announced = None
+    if announced and not announced.one_host:
+        call = roll_call.begin(connect, url, rank, size, timeout)
+        agreement.require(call, announced.device)
+        return call.store, call.rank, call.size
+    store, rank, size = next(connect(rank, size, timeout=timeout))
     if _env.is_on("TORCHELASTIC_USE_AGENT_STORE"):
         store = fresh_store(store, rank, size)
-    # A group that the script makes itself may use gloo, or have members that know nothing of us.
-    one_host = distributed.take_announcement()
-    # With shapes only, rank 0 runs alone.
-    if one_host is not None and not _env.is_on(_env.SHAPES_ONLY):
-        _check_group(store, rank, size, one_host=one_host)
+    if announced:
+        agreement.require_fitting_table(size, rank_table.find())
     return store, rank, size
-
-
-def _check_group(store: Any, rank: int, size: int, *, one_host: bool) -> None:
-    if one_host:
-        if _runtime.is_asked_for() and (problem := next(network.rank_table_problems(size), None)):
-            raise ConfigError(problem)
-    elif _runtime.is_asked_for():
-        agreement.require(store, rank, size)
-    else:
-        agreement.abstain(store, rank, size)
 
 
 TABLE = Table("torch", [Patch("torch.distributed.distributed_c10d", "rendezvous", _meet)])

@@ -1,166 +1,176 @@
-"""Has the ranks of several hosts compare their set-ups through the store, before HCCL starts.
+"""Has the ranks of several hosts compare their set-ups and try their network, before HCCL starts.
 
-HCCL itself finds a mismatch only at its connect timeout, or reports it as a bare code. Each rank
-leaves a `Report`, and rank 0 answers with one `Verdict`, so the store's work grows with the ranks.
+HCCL itself finds a mismatch only at its connect timeout, or reports it as a bare code. There are
+two exchanges with rank 0. In the first it learns the set-ups, and answers with where it listens.
+In the second it learns what each rank has found wrong, and answers with the verdict.
 """
 
-import json
 import logging
-import os
 import socket
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from npu_strategy._backend import Installation
-from npu_strategy._runtime import distributed, network
-from npu_strategy._runtime.ascend import find_cann
+from npu_strategy._runtime import distributed, network, rank_table, setups
+from npu_strategy._runtime.roll_call import CalledOffError, RollCall
+from npu_strategy._runtime.setups import Fault, Setup
 from npu_strategy.errors import ConfigError
 
 _log = logging.getLogger("npu_strategy")
 
-# The variables that decide how ranks exchange data, each with what HCCL takes if it is unset.
-_SHARED_VARIABLES = {
-    "HCCL_BUFFSIZE": "200",
-    "HCCL_DETERMINISTIC": "false",
-    "HCCL_ALGO": "unset",
-    "HCCL_OP_EXPANSION_MODE": "unset",
-}
-_MOST_NAMED = 4
-
 
 @dataclass(frozen=True)
-class Report:
-    """What one rank tells rank 0."""
+class Root:
+    """What the other ranks must know of rank 0, which is HCCL's root."""
 
     host: str
-    #: The versions and settings that all ranks must share.
-    shared: dict[str, str]
-    #: What the rank has found wrong by itself.
-    problems: list[str]
-    has_chosen_network: bool
-    #: Its address on the route to the master.
-    address: str | None
+    #: Its `Setup.network`.
+    network: str
+    #: Whether a rank that has chosen no interface is to take the one that leads here.
+    sets_default: bool = False
+    interface: str | None = None
+    address: str | None = None
+    #: Where it listens. It is None if there is nothing to try.
+    port: int | None = None
 
 
-@dataclass(frozen=True)
-class Verdict:
-    problems: list[str]
-    #: An address on the network that all ranks are to use, if that is ours to choose.
-    network: str | None
-
-
-_NO_VERDICT = Verdict([], None)
-
-
-def require(store: Any, rank: int, size: int) -> None:
-    """Raise on every rank unless their set-ups fit, and choose their network.
-
-    Every rank must call this or `abstain`.
-    """
-    prefix = _next_prefix(store, size)
-    report = _report(size)
-    store.set(f"{prefix}/report/{rank}", json.dumps(asdict(report)))
-    if rank == 0:
-        texts = [store.get(f"{prefix}/report/{peer}") for peer in range(size)]
-        reports = [Report(**fields) for fields in map(json.loads, texts) if fields]
-        verdict = judge(reports) if len(reports) == size else _NO_VERDICT
-        store.set(f"{prefix}/verdict", json.dumps(asdict(verdict)))
-    verdict = Verdict(**json.loads(store.get(f"{prefix}/verdict")))
-    if verdict.problems:
-        _wait_until_read(store, prefix, rank, size)
-        lines = ["The hosts of this job cannot start HCCL together:", *verdict.problems]
-        raise ConfigError("\n- ".join(lines))
-    # The master may know itself only as loopback, and then takes its route to another host.
-    if verdict.network and (address := report.address or network.address_towards(verdict.network)):
-        distributed.add_hccl_default("HCCL_IF_IP", address)
-        _log.info("Rank %d uses HCCL_IF_IP=%s, its address towards the other hosts.", rank, address)
-
-
-def abstain(store: Any, rank: int, size: int) -> None:
-    """Call the comparison off, for a rank that has not asked for us. This waits for nobody."""
-    prefix = _next_prefix(store, size)
-    if rank == 0:
-        store.set(f"{prefix}/verdict", json.dumps(asdict(_NO_VERDICT)))
-    else:
-        store.set(f"{prefix}/report/{rank}", json.dumps(None))
-
-
-def _next_prefix(store: Any, size: int) -> str:
-    """Return the start of this group's keys, since one store may serve several groups in turn."""
-    return f"npu/agreement/{(store.add('npu/agreement/calls', 1) - 1) // size}"
-
-
-def _wait_until_read(store: Any, prefix: str, rank: int, size: int) -> None:
-    """Keep rank 0, with which the store may end, until every rank has the verdict."""
-    if rank > 0:
-        store.set(f"{prefix}/read/{rank}", "yes")
+def require(roll_call: RollCall, device: int) -> None:
+    """Raise on every rank unless their set-ups fit, and choose their network."""
+    rank = _Rank(roll_call, device)
+    try:
+        verdict = rank.agree()
+    except CalledOffError as silent:
+        if roll_call.rank == 0 or silent.args == ([0],):
+            _log.warning(
+                "Ranks %s run another release of npu-strategy, or none. So the hosts' set-ups are "
+                "not compared, and HCCL picks its interface by itself.",
+                silent.args[0],
+            )
+        require_fitting_table(roll_call.size, rank.table)
         return
-    for peer in range(1, size):
-        store.get(f"{prefix}/read/{peer}")
+    finally:
+        if rank.listener:
+            rank.listener.close()
+    if verdict:
+        roll_call.fail(verdict)
 
 
-def _report(size: int) -> Report:
-    installed, cann = Installation.find(), find_cann()
-    packages = {"torch": installed.torch, "torch-npu": installed.torch_npu}
-    # A build's label, such as +cpu, depends on where the wheel came from.
-    shared = {name: p.version.partition("+")[0] if p else "absent" for name, p in packages.items()}
-    shared["CANN"] = (cann and cann.version) or "unknown"
-    for name, default in _SHARED_VARIABLES.items():
-        shared[name] = (os.environ.get(name) or default).lower()
-    shared[network.RANK_TABLE] = "readable" if network.rank_table() else "absent"
-    is_chosen, master = network.is_chosen(), os.environ.get("MASTER_ADDR")
-    return Report(
-        host=socket.gethostname(),
-        shared=shared,
-        problems=[*network.rank_table_problems(size), *network.interface_problems()],
-        has_chosen_network=is_chosen,
-        address=network.address_towards(master) if master and not is_chosen else None,
-    )
+def require_fitting_table(size: int, table: rank_table.RankTable | None) -> None:
+    """Make the one check that a rank can make without the others."""
+    if table and (problem := table.size_problem(size)):
+        lenient = setups.warn_only()
+        if lenient is not None and "rank_table" not in lenient:
+            raise ConfigError(problem)
+        _log.warning("%s", problem)
 
 
-def judge(reports: Sequence[Report]) -> Verdict:
-    """Return the verdict on the reports of all ranks, which are in the order of their ranks."""
-    finders = defaultdict(list)
-    for rank, report in enumerate(reports):
-        for problem in report.problems:
-            finders[problem].append(rank)
-    problems = [f"On {_hosts(ranks, reports)}: {problem}" for problem, ranks in finders.items()]
-    problems += _differences(reports)
-    if any(report.has_chosen_network for report in reports) or _share_an_address(reports):
-        return Verdict(problems, None)
-    return Verdict(problems, next((report.address for report in reports if report.address), None))
+class _Rank:
+    """One rank's part in the agreement. The methods that answer an exchange run on rank 0."""
+
+    def __init__(self, roll_call: RollCall, device: int) -> None:
+        self.roll_call = roll_call
+        self.table = rank_table.find()
+        self.own = setups.describe(device, self.table)
+        self.all: list[Setup] = []
+        self.listener: socket.socket | None = None
+
+    def agree(self) -> list[str]:
+        """Return the lines of the error that every rank must raise, or none."""
+        root = Root(**self.roll_call.exchange("setups", asdict(self.own), self._open))
+        faults = list(self._own_faults(root))
+        verdict: list[str] = self.roll_call.exchange(
+            "faults", faults, self._judge, is_last=True, meanwhile=self._accept
+        )
+        return verdict
+
+    def _open(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
+        """Choose the root's address, and listen on it if any rank is on another host."""
+        self.all = [Setup(**note) for note in notes]
+        if self.table or network.has_whitelist():
+            return asdict(Root(self.own.host, self.own.network))
+        is_asked_for = any(setup.warn_only is not None for setup in self.all)
+        if is_asked_for and not network.is_chosen():
+            self._take(default_for_root(self.all))
+        try:
+            own = network.pick()
+            if any(setup.network != self.own.network for setup in self.all):
+                self.listener = network.listen(own, self.own.device)
+        except (ConfigError, OSError):  # `_own_faults` reports a setting that fits no interface.
+            return asdict(Root(self.own.host, self.own.network))
+        # If the root's address is HCCL's own guess, then the others' may as well be.
+        sets_default = is_asked_for and network.setting() is not None
+        port = self.listener.getsockname()[1] if self.listener else None
+        return asdict(
+            Root(self.own.host, self.own.network, sets_default, own.name, own.address, port)
+        )
+
+    def _take(self, interface: network.Interface | None) -> None:
+        if interface:
+            distributed.add_hccl_default("HCCL_IF_IP", interface.address)
+            _log.info("Rank %d reaches the other hosts by %s.", self.roll_call.rank, interface)
+
+    def _accept(self) -> None:
+        if self.listener:
+            network.accept_all(self.listener)
+
+    def _own_faults(self, root: Root) -> Iterator[Fault]:
+        if self.table:  # HCCL then heeds neither HCCL_IF_IP nor HCCL_SOCKET_IFNAME.
+            if problem := self.table.size_problem(self.roll_call.size):
+                yield Fault("rank_table", problem)
+            return
+        if root.sets_default and root.address and not network.is_chosen():
+            self._take(network.route_to(root.address))
+        try:
+            own = network.pick()
+        except ConfigError as error:
+            yield Fault("network", str(error))
+            return
+        if root.address is None or root.port is None or root.network == self.own.network:
+            return
+        if reason := network.connection_error(own, root.address, root.port):
+            yield Fault("network", _unreachable(own, root, reason))
+
+    def _judge(self, notes: list[list[list[str]]]) -> list[str]:
+        """Log the faults that may only warn, and return the others with the way round them."""
+        if self.listener:  # HCCL may need the port as soon as the verdict is out.
+            self._accept()
+            self.listener.close()
+        found = [[Fault(*fault) for fault in note] for note in notes]
+        faults = [*setups.merge(found, self.all), *setups.compare(self.all, self.table)]
+        lists = [setup.warn_only for setup in self.all if setup.warn_only is not None]
+        lenient = {check for checks in lists for check in checks}
+        errors = [fault for fault in faults if lists and fault.check not in lenient]
+        for fault in faults:
+            if fault not in errors:
+                _log.warning("HCCL may fail to start. %s", fault.text)
+        if not errors:
+            return []
+        checks = ", ".join(sorted({fault.check for fault in errors}))
+        setting = f"`hccl: {{warn_only: [{checks}]}}`"
+        way_round = f"If HCCL accepts this set-up, put {setting} in the config."
+        return [*(fault.text for fault in errors), way_round]
 
 
-def _share_an_address(reports: Sequence[Report]) -> bool:
-    """Whether the routes to the master fail to tell the hosts apart.
+def default_for_root(all_setups: Sequence[Setup]) -> network.Interface | None:
+    """Return the interface by which rank 0 reaches the other hosts, if the routes show one.
 
-    MindCluster's master is a service of Kubernetes, whose address IPVS gives to every host.
-    Hosts may also have one name, so an address that all ranks report counts too.
+    That is its route to the master, unless the master knows itself only as loopback, or is a
+    service of Kubernetes, whose address IPVS gives to every host. Then it is its route to a peer.
     """
-    pairs = {(report.host, report.address) for report in reports if report.address}
-    addresses = {address for _, address in pairs}
-    return len(addresses) < len(pairs) or len({report.address for report in reports}) == 1
+    own = all_setups[0]
+    theirs = [setup.route for setup in all_setups if setup.network != own.network and setup.route]
+    if own.route and own.route not in theirs:
+        return network.route_to(own.route)
+    peer = next((address for address in theirs if address != own.route), None)
+    return network.route_to(peer) if peer else None
 
 
-def _differences(reports: Sequence[Report]) -> Iterator[str]:
-    for name in reports[0].shared:
-        holders = defaultdict(list)
-        for rank, report in enumerate(reports):
-            holders[report.shared.get(name, "unknown")].append(rank)
-        # What a host cannot tell is no evidence of a difference.
-        holders.pop("unknown", None)
-        if len(holders) > 1:
-            values = (f"{value} on {_hosts(ranks, reports)}" for value, ranks in holders.items())
-            yield f"{name} is {', but '.join(values)}. Make it the same on every host."
-
-
-def _hosts(ranks: Sequence[int], reports: Sequence[Report]) -> str:
-    """Name the first few hosts of these ranks, each with the first of its ranks among them."""
-    first: dict[str, int] = {}
-    for rank in ranks:
-        first.setdefault(reports[rank].host, rank)
-    names = [f"{host} (rank {rank})" for host, rank in first.items()]
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
+def _unreachable(own: network.Interface, root: Root, reason: str) -> str:
+    route = network.route_to_master()
+    hint = f" Here the route to the master leaves by {route.name}." if route else ""
+    return (
+        f"HCCL would use {own}, which does not reach rank 0 on {root.host}, at {root.interface} "
+        f"({root.address}) and port {root.port}: {reason}. On both hosts, set `hccl.interface` or "
+        f"HCCL_SOCKET_IFNAME to the interface that joins them, and let that port through any "
+        f"firewall.{hint}"
+    )

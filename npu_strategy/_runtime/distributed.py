@@ -4,18 +4,28 @@ import json
 import math
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-_DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's
+DEFAULT_TIMEOUT = timedelta(minutes=30)  # torch's
 # The first-generation 910 and the 310P refuse to start with a longer HCCL_EXEC_TIMEOUT.
 _LONGEST_EXEC_SECONDS = 17340
 # Lists what `set_hccl_defaults` has set, so that no later run takes it for the user's choice. It is
 # a variable too, because that run may be in a child process.
 _DEFAULTS = "NPU_STRATEGY_HCCL_DEFAULTS"
 
-# For a process group that Lightning or Accelerate is about to make, whether it has only one host.
-_announced: bool | None = None
+
+@dataclass(frozen=True)
+class Announcement:
+    """A process group that a framework is about to make, and which uses HCCL."""
+
+    one_host: bool
+    #: The index of this rank's NPU.
+    device: int
+
+
+_announced: Announcement | None = None
 
 
 def set_hccl_defaults(timeout: timedelta | None, *, one_host: bool) -> None:
@@ -25,7 +35,7 @@ def set_hccl_defaults(timeout: timedelta | None, *, one_host: bool) -> None:
     jobs on one host fight over its ports.
     """
     unset_hccl_defaults()
-    seconds = math.ceil((timeout or _DEFAULT_TIMEOUT).total_seconds())
+    seconds = math.ceil((timeout or DEFAULT_TIMEOUT).total_seconds())
     defaults = {
         "HCCL_CONNECT_TIMEOUT": str(min(max(seconds, 120), 7200)),
         "HCCL_EXEC_TIMEOUT": str(min(seconds, _LONGEST_EXEC_SECONDS)),
@@ -42,17 +52,17 @@ def add_hccl_default(name: str, value: str) -> None:
     os.environ.update({name: value, _DEFAULTS: json.dumps(ours)})
 
 
-def announce_group(*, one_host: bool) -> None:
+def announce_group(*, one_host: bool, device: int) -> None:
     """Note that the next process group is the framework's own, which uses HCCL."""
     global _announced
-    _announced = one_host
+    _announced = Announcement(one_host, device)
 
 
-def take_announcement() -> bool | None:
-    """Return, once, whether the announced group has only one host. Any other group gets None."""
+def take_announcement() -> Announcement | None:
+    """Return, once, what has been announced. Any other group gets None."""
     global _announced
-    one_host, _announced = _announced, None
-    return one_host
+    announced, _announced = _announced, None
+    return announced
 
 
 def unset_hccl_defaults() -> None:

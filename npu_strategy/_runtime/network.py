@@ -1,82 +1,97 @@
-"""What HCCL will find on this host: its interfaces, its routes and its rank table."""
+"""Which of this host's interfaces HCCL will use, and whether that one reaches another host.
 
+Without a rank table, HCCL's root listens on its address, and every rank connects from its own.
+"""
+
+import contextlib
 import ipaddress
-import json
-import logging
 import os
+import re
 import socket
+import struct
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
+from typing import Any
 
-_log = logging.getLogger("npu_strategy")
+from npu_strategy.errors import ConfigError
 
-RANK_TABLE = "RANK_TABLE_FILE"
+_BASE_PORT = 60000  # HCCL's
+# This is long enough for the kernel to send a lost request three more times.
+_CONNECT_SECONDS = 8.0
 
 
-def rank_table() -> Path | None:
-    """Return the rank table that torch_npu will use, which is a readable file and not a link.
+@dataclass(frozen=True)
+class Interface:
+    """One address of a host, and the name of the interface that has it."""
 
-    Each file that Kubernetes mounts from a ConfigMap is a link.
-    """
-    path = Path(os.environ.get(RANK_TABLE, ""))
-    return path if os.access(path, os.R_OK) and path.is_file() and not path.is_symlink() else None
+    name: str
+    #: An IPv6 address may end in its zone, as in ``fe80::1%eth0``.
+    address: str
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.address})"
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_INET6 if ":" in self.address else socket.AF_INET
+
+
+def interfaces() -> list[Interface]:
+    """Return this host's IP addresses, in the system's order."""
+    import psutil
+
+    return [
+        Interface(name, entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    ]
+
+
+def setting() -> str | None:
+    """Return the variable that chooses HCCL's interface, with its value, if one is set."""
+    names = ("HCCL_IF_IP", "HCCL_SOCKET_IFNAME")
+    return next((f"{name}={os.environ[name]}" for name in names if os.environ.get(name)), None)
+
+
+def has_whitelist() -> bool:
+    """Whether HCCL's root picks only among the addresses of a file, which we do not read."""
+    return os.environ.get("HCCL_WHITELIST_DISABLE") == "0"
 
 
 def is_chosen() -> bool:
     """Whether the job has told HCCL which network to use, or has narrowed its choice."""
-    return bool(
-        os.environ.get("HCCL_IF_IP")
-        or os.environ.get("HCCL_SOCKET_IFNAME")
-        or os.environ.get("HCCL_SOCKET_FAMILY") == "AF_INET6"
-        or os.environ.get("HCCL_WHITELIST_DISABLE") == "0"
-        or rank_table()
-    )
+    return bool(setting()) or has_whitelist() or _family() == socket.AF_INET6
 
 
-def rank_table_problems(size: int) -> Iterator[str]:
-    """Say why HCCL cannot make a group of `size` ranks from the table, if there is one.
-
-    torch_npu does not compare the two, and would wait for the table's absent ranks.
-    """
-    if (path := rank_table()) is None:
-        return
-    fix = f"Correct it, or unset {RANK_TABLE}: HCCL needs no table."
-    try:
-        listed = _count_ranks(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, KeyError) as error:
-        # torch_npu goes on without a table that HCCL rejects.
-        _log.warning("%s=%s is not a rank table (%r). %s", RANK_TABLE, path, error, fix)
-        return
-    if listed not in (None, size):
-        yield f"{RANK_TABLE}={path} lists {listed} ranks, but the job has {size}. {fix}"
-
-
-def _count_ranks(table: object) -> int | None:
-    """Return None for a layout that we do not know, or a table that is still being filled in."""
-    if not isinstance(table, dict):
-        raise TypeError("it holds no JSON object")
-    if table.get("status", "completed") != "completed" or "server_list" not in table:
-        return None
-    return sum(len(server["device"]) for server in table["server_list"])
-
-
-def interface_problems() -> Iterator[str]:
-    """Say so if the job names an address or an interface that this host does not have."""
-    import psutil
-
-    if rank_table():  # HCCL then heeds neither variable.
-        return
-    interfaces = psutil.net_if_addrs()
-    address, pattern = os.environ.get("HCCL_IF_IP"), os.environ.get("HCCL_SOCKET_IFNAME")
-    if address:
-        own = {_plain(entry.address) for entries in interfaces.values() for entry in entries}
-        if _plain(address) not in own:
-            yield f"HCCL_IF_IP={address} is not an address of this host. Correct it, or unset it."
-    elif pattern and not any(_matches(name, pattern) for name in interfaces):
-        yield (
-            f"HCCL_SOCKET_IFNAME={pattern} matches none of this host's interfaces "
-            f"({', '.join(sorted(interfaces))}). Correct it, or unset it."
+def pick() -> Interface:
+    """Return the interface that HCCL picks under the present variables, or raise if it has none."""
+    found = interfaces()
+    if address := os.environ.get("HCCL_IF_IP"):
+        candidates = [each for each in found if _plain(each.address) == _plain(address)]
+        lack = f"{setting()} is not an address of this host. Correct it, or unset it."
+    elif pattern := os.environ.get("HCCL_SOCKET_IFNAME"):
+        candidates = [each for each in found if _matches(each.name, pattern)]
+        names = ", ".join(sorted({each.name for each in found}))
+        lack = (
+            f"{setting()} matches none of this host's interfaces that have an address ({names}). "
+            "Correct it, or unset it."
         )
+    else:
+        candidates = sorted(found, key=_default_order)
+        lack = "This host has no interface with an address. Bring one up."
+    if not candidates:
+        raise ConfigError(lack)
+    return next((each for each in candidates if each.family == _family()), candidates[0])
+
+
+def _family() -> socket.AddressFamily:
+    return socket.AF_INET6 if os.environ.get("HCCL_SOCKET_FAMILY") == "AF_INET6" else socket.AF_INET
+
+
+def _default_order(interface: Interface) -> tuple[bool, bool, str]:
+    """Left alone, HCCL takes the first by name, but Docker's and then loopback come last."""
+    return interface.name.startswith("lo"), interface.name.startswith("docker"), interface.name
 
 
 def _plain(address: str) -> str:
@@ -95,12 +110,77 @@ def _matches(interface: str, pattern: str) -> bool:
     return found != pattern.startswith("^")
 
 
-def address_towards(host: str) -> str | None:
-    """Return this host's IPv4 address on the route to `host`, unless there is none but loopback."""
+def route_to(host: str) -> Interface | None:
+    """Return this host's end of its IPv4 route to `host`, unless there is none but loopback."""
     try:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
             probe.connect((host, 1))  # For UDP this looks up the route, and sends nothing.
             address: str = probe.getsockname()[0]
-    except OSError:
+    except (OSError, UnicodeError):
         return None
-    return None if ipaddress.ip_address(address).is_loopback else address
+    if ipaddress.ip_address(address).is_loopback:
+        return None
+    return next((each for each in interfaces() if each.address == address), None)
+
+
+def route_to_master() -> Interface | None:
+    master = os.environ.get("MASTER_ADDR")
+    return route_to(master) if master else None
+
+
+def listen(own: Interface, device: int) -> socket.socket:
+    """Listen as HCCL's root on that device would, on one of its ports, which a firewall allows."""
+    for port in _hccl_ports(device):
+        with contextlib.suppress(OSError, OverflowError):
+            return _listen_on(own, port)
+    return _listen_on(own, 0)
+
+
+def _hccl_ports(device: int) -> Iterator[int]:
+    if ranges := os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE"):
+        for first, last in re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", ranges):
+            yield from range(int(first), int(last or first) + 1)
+    else:
+        base = os.environ.get("HCCL_IF_BASE_PORT", "")
+        yield (int(base) if base.isdecimal() else _BASE_PORT) + device
+
+
+def _listen_on(own: Interface, port: int) -> socket.socket:
+    address = _socket_address(own, own.address, port)
+    listener = socket.create_server(address, family=own.family, backlog=socket.SOMAXCONN)
+    listener.setblocking(False)
+    return listener
+
+
+def accept_all(listener: socket.socket) -> None:
+    """Take the waiting connections, so that those of a large job do not fill the queue."""
+    with contextlib.suppress(BlockingIOError, ConnectionError):
+        while True:
+            _reset(listener.accept()[0])
+
+
+def connection_error(own: Interface, address: str, port: int) -> str | None:
+    """Connect from `own` to a listener, as HCCL's ranks do. Return why that failed, if it did."""
+    try:
+        with socket.socket(own.family, socket.SOCK_STREAM) as connection:
+            connection.settimeout(_CONNECT_SECONDS)
+            connection.bind(_socket_address(own, own.address, 0))
+            connection.connect(_socket_address(own, address, port))
+    except ConnectionResetError:  # The listener has taken the connection and ended it already.
+        return None
+    except OSError as error:
+        return error.strerror or "no answer"
+    return None
+
+
+def _socket_address(own: Interface, address: str, port: int) -> tuple[Any, ...]:
+    """Return what a socket on `own` takes for that address. Link-local ones need its zone."""
+    if zone := own.address.partition("%")[2]:
+        return _plain(address), port, 0, socket.if_nametoindex(zone)
+    return _plain(address), port
+
+
+def _reset(connection: socket.socket) -> None:
+    """End a connection at once. After an orderly close, its port would stay busy for a minute."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()

@@ -9,7 +9,7 @@ from typing import Any
 from npu_strategy import _config, _env, _runtime, _sim
 from npu_strategy._backend import Installation, Problem, find_package
 from npu_strategy._build import build
-from npu_strategy.cli import options, probe
+from npu_strategy.cli import network, options, probe
 from npu_strategy.errors import BuildError, ConfigError
 
 _FRAMEWORKS = ("npu-strategy", "torch", "torch-npu", "pytorch-lightning", "lightning", "accelerate")
@@ -54,6 +54,7 @@ def gather(arguments: argparse.Namespace) -> dict[str, Any]:
             device | {"physical": physical.get(i)} for i, device in enumerate(outcome.devices)
         ],
         "capabilities": outcome.capabilities,
+        "network": network.examine(),
         "patches": outcome.patches,
         "problems": [asdict(problem) for problem in problems],
         "notes": notes,

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from npu_strategy.cli import options
+from npu_strategy.cli import network, options
 from npu_strategy.cli.output import print_json, print_table
 
 
@@ -56,6 +56,7 @@ def _print(report: dict[str, Any], *, all_patches: bool) -> None:
     print_table("Devices", (_device_row(device, simulated) for device in report["devices"]))
     capabilities = (report["capabilities"] or {}).items()
     print_table("Capabilities", ((name, "yes" if has else "no") for name, has in capabilities))
+    print_table("Network", network.rows(report["network"]))
     shown = [p for p in report["patches"] if all_patches or not p["state"].startswith("applied")]
     print_table("Patches", ((patch["state"], patch["target"]) for patch in shown))
 

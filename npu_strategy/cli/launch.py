@@ -42,7 +42,7 @@ def accelerate_settings() -> dict[str, Any]:
     machines = settings.get("num_machines", 1)
     if "num_processes" not in settings:
         alone = settings.get("distributed_type") == "NO"
-        settings["num_processes"] = 1 if alone else machines * _device_count()
+        settings["num_processes"] = 1 if alone else machines * device_count()
     kind = "MULTI_NPU" if settings["num_processes"] > 1 else "NO"
     for section, sharded in (("fsdp_config", "FSDP"), ("deepspeed_config", "DEEPSPEED")):
         kind = sharded if section in settings else kind
@@ -72,7 +72,7 @@ def _platform_settings() -> dict[str, Any]:
     }
 
 
-def _device_count() -> int:
+def device_count() -> int:
     """Count the devices without importing torch, which the launcher is about to import."""
     from npu_strategy import _config, _runtime
 

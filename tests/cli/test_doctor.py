@@ -38,6 +38,7 @@ def test_devices_memory_capabilities_and_lane():
         ("npu:1", 3, "Ascend910A", 8 << 30),
     ]
     assert report["capabilities"]["hccl"]
+    assert report["network"]["interface"]["address"]
     assert not report["capabilities"]["bfloat16"]
     states = {patch["target"]: patch["state"] for patch in report["patches"]}
     assert states["multiprocessing.queues.Queue.put"] == "applied"

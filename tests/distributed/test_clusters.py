@@ -1,11 +1,7 @@
 """Several hosts: the platforms' variables, rank tables, and the comparison before HCCL starts."""
 
-import json
 import os
 import socket
-from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,12 +10,12 @@ import torch
 from lightning_fabric import Fabric
 from lightning_fabric.plugins.environments import KubeflowEnvironment
 
-from npu_strategy import ConfigError, _runtime
-from npu_strategy._backend import rendezvous
-from npu_strategy._runtime import agreement, cluster, distributed, network
+from npu_strategy import ConfigError
+from npu_strategy._runtime import cluster
 from npu_strategy.cli.launch import accelerate_settings
 from tests.distributed.test_trainer import QUIET, Regression
 from tests.support import regression
+from tests.support.hosts import write_table
 from tests.support.process import run_python
 from tests.support.ranks import free_port, launch
 
@@ -40,12 +36,6 @@ def pod(host=1, devices=2):
 def modelarts(host=1):
     hosts = "127.0.0.1,127.0.0.2"
     return {"MA_NUM_HOSTS": "2", "VC_TASK_INDEX": str(host), "VC_WORKER_HOSTS": hosts}
-
-
-def write_table(path, *devices):
-    servers = [{"device": [{"device_id": str(i)} for i in range(count)]} for count in devices]
-    path.write_text(json.dumps({"status": "completed", "server_list": servers}))
-    return str(path)
 
 
 @pytest.fixture(autouse=True)
@@ -166,105 +156,6 @@ def test_a_table_for_more_devices_than_the_job_uses_is_refused(tmp_path):
     launch(start_on_one_host, RANK_TABLE_FILE=write_table(tmp_path / "table", 8))
 
 
-@pytest.mark.no_device
-@pytest.mark.parametrize(
-    ("text", "is_named"),
-    [
-        ("import os", True),
-        ("[]", True),
-        ('{"server_list": [{}]}', True),
-        ('{"status": "initializing", "server_list": []}', False),
-        ('{"another_layout": 1}', False),
-    ],
-)
-def test_a_file_that_is_no_rank_table_is_named(tmp_path, caplog, text, is_named):
-    os.environ["RANK_TABLE_FILE"] = str(tmp_path / "table")
-    assert not list(network.rank_table_problems(2))
-    Path(os.environ["RANK_TABLE_FILE"]).write_text(text)
-    assert not list(network.rank_table_problems(2))
-    assert ("is not a rank table" in caplog.text) == is_named
-
-
-@pytest.mark.no_device
-def test_a_link_or_a_directory_is_no_rank_table_as_for_torch_npu(tmp_path):
-    (tmp_path / "link").symlink_to(write_table(tmp_path / "table", 8))
-    for path in (tmp_path / "link", tmp_path):
-        os.environ["RANK_TABLE_FILE"] = str(path)
-        assert not list(network.rank_table_problems(2))
-        assert not network.is_chosen()
-
-
-@pytest.mark.no_device
-@pytest.mark.parametrize(
-    ("name", "value", "fits"),
-    [
-        ("HCCL_SOCKET_IFNAME", "absent,l", True),
-        ("HCCL_SOCKET_IFNAME", "=lo", True),
-        ("HCCL_SOCKET_IFNAME", "=l", False),
-        ("HCCL_SOCKET_IFNAME", "^=l", True),
-        ("HCCL_IF_IP", "127.0.0.1", True),
-        ("HCCL_IF_IP", "192.0.2.254", False),
-    ],
-)
-def test_the_interface_must_exist(name, value, fits):
-    os.environ[name] = value
-    assert (not list(network.interface_problems())) == fits
-
-
-@pytest.mark.no_device
-@pytest.mark.parametrize(
-    ("variables", "address"),
-    [
-        ({}, "192.0.2.7"),
-        ({"HCCL_SOCKET_IFNAME": "lo"}, None),
-        ({"HCCL_SOCKET_FAMILY": "AF_INET6"}, None),
-        ({"HCCL_WHITELIST_DISABLE": "0"}, None),
-    ],
-)
-def test_the_network_defaults_to_the_route_to_the_master(monkeypatch, variables, address):
-    assert network.address_towards("127.0.0.1") is None
-    os.environ.update(variables, MASTER_ADDR="master")
-    monkeypatch.setattr(network, "address_towards", {"master": "192.0.2.7"}.get)
-    store = torch.distributed.HashStore()
-    peer = agreement.Report("peer", {}, [], False, "192.0.2.8")
-    store.set("npu/agreement/0/report/1", json.dumps(vars(peer)))
-    agreement.require(store, 0, 2)
-    assert os.environ.get("HCCL_IF_IP") == address
-    distributed.unset_hccl_defaults()
-    assert "HCCL_IF_IP" not in os.environ
-
-
-@pytest.mark.no_device
-@pytest.mark.parametrize(
-    ("hosts", "ends", "is_chosen"),
-    [("aabb", "1122", True), ("aa", "12", True), ("aa", "11", False), ("abc", "122", False)],
-)
-def test_an_address_that_hosts_share_is_not_chosen(hosts, ends, is_chosen):
-    places = zip(hosts, ends, strict=True)
-    reports = [agreement.Report(host, {}, [], False, f"192.0.2.{end}") for host, end in places]
-    assert bool(agreement.judge(reports).network) == is_chosen
-
-
-def meet(path, rank):
-    """Returns the store that a group of two gets, where the other rank does nothing more."""
-    rendezvous = torch.distributed.distributed_c10d.rendezvous
-    return next(rendezvous(f"file://{path}", rank, 2, timeout=timedelta(seconds=2)))[0]
-
-
-@pytest.mark.one_lane
-@pytest.mark.parametrize("unasked", [0, 1])
-def test_nobody_waits_for_a_rank_that_has_not_asked_for_us(tmp_path, unasked):
-    _runtime.require()
-    distributed.set_hccl_defaults(None, one_host=False)
-    distributed.announce_group(one_host=False)
-    with mock.patch.object(_runtime, "is_asked_for", return_value=False):
-        first = meet(tmp_path / "store", unasked)
-    distributed.announce_group(one_host=False)
-    second = meet(tmp_path / "store", 1 - unasked)
-    assert first.timeout == second.timeout == timedelta(seconds=2)
-    assert json.loads(second.get("npu/agreement/0/verdict")) == {"problems": [], "network": None}
-
-
 def make_a_later_group(directory):
     """Each rank makes a group of its own, which is smaller than the job's rank table."""
     fabric = Fabric(accelerator="npu", devices=1, num_nodes=2)
@@ -297,30 +188,34 @@ def test_the_launcher_keeps_a_pods_variables_if_they_are_a_ranks(devices, rank):
     assert os.environ.get("RANK") == rank
 
 
-@pytest.mark.no_device
-def test_the_verdict_names_few_hosts_and_respects_any_choice_of_network():
-    def report(host, cann, address=None, chosen=False):
-        return agreement.Report(f"h{host}", {"CANN": cann}, [], chosen, address)
-
-    reports = [report(0, "unknown"), report(1, "8.5", "192.0.2.1")]
-    assert agreement.judge(reports) == agreement.Verdict([], "192.0.2.1")
-    assert agreement.judge([*reports, report(2, "8.5", chosen=True)]).network is None
-    [problem] = agreement.judge(reports + [report(i // 2, "9.0") for i in range(4, 16)]).problems
-    assert problem.startswith("CANN is 8.5 on h1 (rank 1), but 9.0 on h2 (rank 2), h3 (rank 4),")
-    assert "h5 (rank 8) and 2 more." in problem
+def start_and_reduce():
+    os.environ["HCCL_ALGO"] = f"level0:NA;level1:{'ring' if os.environ['RANK'] == '0' else 'NHR'}"
+    fabric = Fabric(accelerator="npu", devices=1, num_nodes=2)
+    fabric.launch()
+    return fabric.all_reduce(torch.ones(1), reduce_op="sum").item()
 
 
-@pytest.mark.no_device
-def test_a_late_rank_is_named_while_the_others_wait(monkeypatch):
-    store, named = torch.distributed.HashStore(), []
+@pytest.mark.full
+@pytest.mark.one_lane
+def test_a_check_that_the_config_lists_only_warns():
+    outcomes = launch(
+        start_and_reduce, hosts=2, check=False, config={"hccl": {"warn_only": "Settings, chip"}}
+    )
+    assert [outcome.value for outcome in outcomes] == [2, 2]
+    assert "HCCL may fail to start. HCCL_ALGO is level0:na;level1:ring on" in outcomes[0].output
 
-    def join_late(message, ranks):
-        if not named:
-            pool.submit(rendezvous.fresh_store, store, 1, 2)
-        named.append(ranks)
 
-    monkeypatch.setattr(rendezvous, "_PATIENCE", 0.01)
-    monkeypatch.setattr(rendezvous._log, "warning", join_late)
-    with ThreadPoolExecutor(1) as pool:
-        rendezvous.fresh_store(store, 0, 2)
-    assert named[0] == [1]
+def start_with_other_devices():
+    """Lightning's own launcher numbers the ranks from each host's own count of devices."""
+    host = int(os.environ.pop("GROUP_RANK"))
+    for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
+        del os.environ[name]
+    os.environ["NODE_RANK"] = str(host)
+    with pytest.raises(ConfigError, match=r"The job has 4 ranks on .* but 2 on .* \(rank 1\)"):
+        Fabric(accelerator="npu", devices=2 - host, num_nodes=2).launch()
+
+
+@pytest.mark.full
+@pytest.mark.one_lane
+def test_hosts_with_different_numbers_of_devices_do_not_wait_for_each_other():
+    launch(start_with_other_devices, hosts=2)

@@ -19,16 +19,24 @@ def execute(arguments: argparse.Namespace) -> int:
     import faulthandler
     import json
 
-    options.activate(arguments)
-    # torch_npu prints to standard output, which is for the report alone.
-    with contextlib.redirect_stdout(sys.stderr):
-        from npu_strategy.cli.selftest import runner
+    from npu_strategy.cli.selftest import launchers
 
-        try:
-            report = runner.run(_announce)
-        finally:
-            faulthandler.cancel_dump_traceback_later()
-    print(json.dumps(dataclasses.asdict(report), indent=2) if arguments.json else report.markdown())
+    options.activate(arguments)
+    launchers.start_ranks_on_a_platform(as_json=arguments.json)
+    output = sys.stdout
+    with contextlib.ExitStack() as stack:
+        # torch_npu prints to standard output, which is for the report alone.
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        stack.callback(faulthandler.cancel_dump_traceback_later)
+        from npu_strategy.cli.selftest import ranks, runner
+
+        place = launchers.find_place()
+        report = (
+            stack.enter_context(ranks.run(place, _announce)) if place else runner.run(_announce)
+        )
+        if place is None or place.rank == 0:
+            as_json = json.dumps(dataclasses.asdict(report), indent=2)
+            print(as_json if arguments.json else report.markdown(), file=output, flush=True)
     return 1 if report.count("failed") else 0
 
 

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from npu_strategy import _runtime, comm, memory
@@ -236,3 +237,38 @@ def fused_kernels_on_dvm(devices: Devices) -> None:
             _require("torch" not in stages, f"{kernel.__name__} on {device}:\n{stages}")
             for result, wanted in zip(results, expected, strict=True):
                 _expect(result, wanted, device, _COMPUTED if wanted.itemsize == 4 else 2e-2)
+
+
+def collectives_between_ranks_match_the_cpu(devices: Devices) -> None:
+    (device,), rank, size = devices, dist.get_rank(), dist.get_world_size()
+    results = []
+    # The longer one takes 16 MiB, and so crosses the network in many packets.
+    for length in (3, (1 << 22) // size):
+        base = _values(torch.float32, size, length)
+        total = base * size + sum(range(size))
+        reduced, shared = (base + rank).to(device), (base + rank).to(device)
+        dist.all_reduce(reduced)
+        dist.broadcast(shared, size - 1)
+        part, gathered = torch.empty(length, device=device), torch.empty_like(reduced).view(-1)
+        dist.reduce_scatter_tensor(part, (base + rank).view(-1).to(device))
+        dist.all_gather_into_tensor(gathered, base[rank].to(device))
+        results += [(reduced, total), (shared, base + size - 1)]
+        results += [(part, total[rank]), (gathered, base.view(-1))]
+    # No rank compares before it has made every call, or a failure would leave the others waiting.
+    for actual, expected in results:
+        _expect(actual, expected, device)
+
+
+def training_over_all_ranks_matches_the_cpu(devices: Devices) -> None:
+    (device,), rank, size = devices, dist.get_rank(), dist.get_world_size()
+    model, batch = _model(), torch.randn(4 * size, 16)
+    parallel = nn.parallel.DistributedDataParallel(copy.deepcopy(model).to(device), [device])
+    trained = _train(parallel, batch[rank::size].to(device))
+    _expect(trained, _train(model, batch), device, _COMPUTED)
+
+
+#: The checks that every rank of a launcher's job makes together, each on its one device.
+GROUP_CHECKS: list[Check] = [
+    collectives_between_ranks_match_the_cpu,
+    training_over_all_ranks_matches_the_cpu,
+]

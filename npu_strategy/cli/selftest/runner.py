@@ -3,7 +3,7 @@
 import platform
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -48,13 +48,20 @@ class Report:
         return "\n".join([*lines, "", f"Checks: {totals}."])
 
 
-def run(starting: Callable[[str], None] = lambda check: None) -> Report:
-    """``starting`` is told of each check beforehand, so that a hang or a crash can be placed."""
+def run(
+    starting: Callable[[str], None] = lambda check: None,
+    checks: Sequence[Check] = CHECKS,
+    devices: Sequence[torch.device] = (),
+) -> Report:
+    """Run the checks on the devices, by default on all that are visible.
+
+    ``starting`` is told of each check beforehand, so that a hang or a crash can be placed.
+    """
     _runtime.start()
     machine = _machine()
-    devices = [torch.device("npu", index) for index in range(_runtime.device_count())]
+    devices = devices or [torch.device("npu", index) for index in range(_runtime.device_count())]
     outcomes = []
-    for check in CHECKS:
+    for check in checks:
         name = check.__name__.replace("_", " ")
         starting(name)
         began = time.monotonic()
@@ -63,7 +70,7 @@ def run(starting: Callable[[str], None] = lambda check: None) -> Report:
     return Report(machine, outcomes)
 
 
-def _attempt(check: Check, devices: list[torch.device]) -> tuple[Status, str]:
+def _attempt(check: Check, devices: Sequence[torch.device]) -> tuple[Status, str]:
     try:
         torch.manual_seed(0)
         check(devices)

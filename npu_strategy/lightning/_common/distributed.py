@@ -24,6 +24,7 @@ class OverHccl(ABC):
     _namespace: str
     _process_group_backend: str | None
     _timeout: timedelta | None
+    root_device: Any
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A spawned rank unpickles its strategy, and constructs no Trainer that would do this.
@@ -34,7 +35,7 @@ class OverHccl(ABC):
         one_host = getattr(self, "num_nodes", 1) == 1
         distributed.set_hccl_defaults(self._timeout, one_host=one_host)
         if not dist.is_initialized():
-            distributed.announce_group(one_host=one_host)
+            distributed.announce_group(one_host=one_host, device=self.root_device.index)
             _runtime.at_exit(_runtime.Exit.PROCESS_GROUP, _destroy_group)
         super().setup_environment()  # type: ignore[misc]
         _unbind_group()

@@ -1,0 +1,86 @@
+"""Reads the rank table from which torch_npu would have HCCL make the job's communicator."""
+
+import hashlib
+import json
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_log = logging.getLogger("npu_strategy")
+
+VARIABLE = "RANK_TABLE_FILE"
+FIX = f"Correct it, or unset {VARIABLE}: HCCL needs no table."
+
+
+class UnusableError(Exception):
+    """The variable names a file that torch_npu goes on without. The message says why."""
+
+
+@dataclass(frozen=True)
+class RankTable:
+    path: Path
+    #: It is equal for tables that differ only in their spacing and the order of their keys.
+    checksum: str | None
+    #: The number of ranks. It is None for another layout, or a table that is being filled in.
+    size: int | None
+    #: The ranks of each server, if the layout names servers.
+    servers: dict[str, list[int]]
+
+    def size_problem(self, size: int) -> str | None:
+        """Say why a job of `size` ranks cannot use this table, if it cannot.
+
+        torch_npu does not compare the two. With a longer table every rank waits for the absent
+        ones, and with a shorter one the listed ranks reduce among themselves while the rest wait.
+        """
+        if self.size in (None, size):
+            return None
+        return f"{VARIABLE}={self.path} lists {self.size} ranks, but the job has {size}. {FIX}"
+
+
+def read() -> RankTable | None:
+    """Return the table that the environment names, or None if it names none."""
+    if not (name := os.environ.get(VARIABLE)):
+        return None
+    path = Path(name)
+    if not os.access(path, os.R_OK) or not path.is_file():
+        raise UnusableError(f"{VARIABLE}={path} is not a readable file")
+    # Each file that Kubernetes mounts from a ConfigMap is a link.
+    if path.is_symlink():
+        raise UnusableError(f"{VARIABLE}={path} is a link")
+    try:
+        return _parse(path, json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise UnusableError(f"{VARIABLE}={path} is not a rank table ({error!r})") from None
+
+
+def find() -> RankTable | None:
+    """Return the table that HCCL will use, if any. One that it will not use is logged."""
+    try:
+        return read()
+    except UnusableError as error:
+        _log.warning("%s, so torch_npu goes on without it.", error)
+        return None
+
+
+def _parse(path: Path, table: Any) -> RankTable:
+    if not isinstance(table, dict):
+        raise TypeError("it holds no JSON object")
+    if table.get("status", "completed") != "completed":
+        return RankTable(path, None, None, {})
+    checksum = hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:8]
+    if table.get("version") == "2.0":  # This is the layout of the 950.
+        return RankTable(path, checksum, len(table["rank_list"]), {})
+    if table.get("version") not in ("1.0", "1.2"):
+        return RankTable(path, checksum, None, {})
+    servers = {
+        server["server_id"]: [int(device["rank_id"]) for device in server["device"]]
+        for server in table["server_list"]
+    }
+    if len(servers) < len(table["server_list"]):
+        raise ValueError("two servers have one server_id")
+    ranks = sorted(rank for members in servers.values() for rank in members)
+    if not ranks or ranks != list(range(len(ranks))):
+        raise ValueError("its rank ids do not count from 0 without a gap or a repeat")
+    return RankTable(path, checksum, len(ranks), servers)

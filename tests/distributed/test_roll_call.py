@@ -1,0 +1,115 @@
+"""The exchange between the ranks of several hosts, with threads for ranks and torch's own store."""
+
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+
+from npu_strategy import ConfigError
+from npu_strategy._backend import rendezvous
+from npu_strategy._runtime import roll_call
+from tests.support.ranks import free_port
+
+pytestmark = pytest.mark.no_device
+TIMEOUT = timedelta(seconds=120)
+
+
+class Job:
+    def __init__(self):
+        self.port = free_port()
+        self.url = f"tcp://127.0.0.1:{self.port}"
+        self.connect = functools.partial(torch.distributed.rendezvous, self.url)
+        self.has_agent, self.stores, self.warnings = False, [], []
+        self.has_warned = threading.Event()
+
+    def warn(self, message, *arguments):
+        self.warnings.append(message % arguments)
+        self.has_warned.set()
+
+    def take_part(self, rank, size=2, timeout=TIMEOUT):
+        call = roll_call.begin(self.connect, self.url, rank, size, timeout)
+        self.stores.append(call.store)
+        try:
+            return call.exchange("step", rank + 1, list, is_last=True)
+        except (ConfigError, roll_call.CalledOffError) as error:
+            return error
+
+    def run_older_release(self, rank):
+        store, _, _ = next(self.connect(rank, 2, timeout=TIMEOUT))
+        self.stores.append(rendezvous.fresh_store(store, rank, 2) if self.has_agent else store)
+
+
+@pytest.fixture
+def job(monkeypatch):
+    job = Job()
+    monkeypatch.setattr(roll_call._log, "warning", job.warn)
+    monkeypatch.setattr(roll_call, "_LINGER_SECONDS", 0.2)
+    return job
+
+
+@pytest.fixture(params=["rank 0 serves", "torchrun serves"])
+def any_launcher(request, job, monkeypatch):
+    if request.param == "torchrun serves":
+        job.has_agent = True
+        job.stores.append(torch.distributed.TCPStore("127.0.0.1", job.port, is_master=True))
+        monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(4) as pool:
+        yield pool
+
+
+def test_one_store_serves_several_groups_in_turn(job, any_launcher, pool):
+    def three_groups(rank):
+        return [job.take_part(rank, 3) for _ in range(3)]
+
+    assert list(pool.map(three_groups, range(3))) == [[[1, 2, 3]] * 3] * 3
+
+
+@pytest.mark.parametrize(
+    ("late", "named"),
+    [(1, "Rank 0 is still waiting for ranks [1]"), (0, "Rank 1 is still waiting for rank 0, at")],
+)
+def test_a_late_rank_is_named_and_still_takes_part(
+    job, any_launcher, pool, monkeypatch, late, named
+):
+    monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
+    early = pool.submit(job.take_part, 1 - late)
+    assert job.has_warned.wait(60)
+    monkeypatch.setattr(rendezvous, "PATIENCE", 60)
+    assert job.take_part(late) == early.result() == [1, 2]
+    assert job.warnings[0].startswith(named)
+
+
+def test_a_rank_that_never_comes_is_named_at_the_timeout(job, monkeypatch):
+    monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
+    with pytest.raises(TimeoutError, match=r"Ranks \[1\] did not join"):
+        job.take_part(0, timeout=timedelta(seconds=2))
+
+
+@pytest.mark.parametrize("older", [0, 1])
+def test_a_rank_of_an_older_release_is_not_waited_for(job, any_launcher, pool, monkeypatch, older):
+    monkeypatch.setattr(rendezvous, "PATIENCE", 0.2)
+    other = pool.submit(job.run_older_release, older)
+    outcome = job.take_part(1 - older)
+    assert (type(outcome), outcome.args) == (roll_call.CalledOffError, ([older],))
+    other.result()
+
+
+@pytest.mark.parametrize(
+    ("places", "cause"),
+    [
+        ([(0, 4), (1, 2)], "The job has 4 ranks on"),
+        ([(0, 3), (1, 3), (1, 3)], "have a rank 1. Give each host a number"),
+    ],
+)
+def test_a_job_that_can_never_be_complete_fails_on_every_rank(job, pool, places, cause):
+    errors = list(pool.map(lambda place: job.take_part(*place), places))
+    assert {type(error) for error in errors} == {ConfigError}
+    assert len(set(map(str, errors))) == 1
+    assert cause in str(errors[0])
