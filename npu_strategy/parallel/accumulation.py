@@ -144,7 +144,8 @@ class GradientSums:
 
     def _finish_a_part(self) -> None:
         """Make some of the sums. If that fails, as for lack of memory, they stay held back."""
-        weights, columns, size = [], [], 0
+        weights: list[Tensor] = []
+        columns, size = [], 0
         for key, held in self._held.copy().items():
             if (weight := follow(held.weight)) is None:
                 self._held.pop(key, None)

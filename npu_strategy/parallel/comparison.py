@@ -9,6 +9,7 @@ matrix unit rounds its inputs to 8 bits. The matrices are drawn anew for each co
 whatever the difference is, one round misses it with a probability of at most 2**-64.
 """
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -21,8 +22,8 @@ from npu_strategy.parallel.torch_internals import DisableTorchDispatch, DisableT
 _ROW, _SUMS = 1024, 8
 # Each round leaves a 32nd of the bytes, so this many are enough for a tensor of 1 TiB.
 _ROUNDS = 7
-# This many bytes are converted to float32 at a time.
-_CHUNK_BYTES = 16 * 2**20
+# The bytes are converted to float32 in about this many chunks, whose sizes lie between these.
+_CHUNKS, _SMALLEST_CHUNK, _LARGEST_CHUNK = 32, 2**16, 2**24
 # A tensor that is not contiguous must be copied first. This many are made ready at a time.
 _TENSORS_AT_A_TIME = 32
 
@@ -30,42 +31,33 @@ _TENSORS_AT_A_TIME = 32
 def are_equal(first: Sequence[Tensor], second: Sequence[Tensor]) -> list[bool]:
     """Say for each pair of tensors whether their bytes are equal. The host waits for both devices.
 
-    Each list lies on one NPU, and the tensors of a pair have one shape and dtype. Known bytes are
-    fingerprinted with them. If a device gets those wrong, no pair counts as equal.
+    Each list lies on one NPU, and the tensors of a pair have one shape and dtype. Each device also
+    fingerprints some known bytes. If it gets those wrong, no pair counts as equal.
     """
     noise = bytearray(os.urandom((_ROUNDS * _SUMS + 2) * _ROW))
     with DisableTorchFunction(), DisableTorchDispatch(), torch.no_grad():
         random = torch.frombuffer(noise, dtype=torch.int8)
-        # Both devices get their work before the host waits for either's result.
-        queued = [_with_known_bytes(tensors, random) for tensors in (first, second)]
-        ours, theirs = (fingerprints.cpu().tolist() for fingerprints, _ in queued)
-        matrices, known = _divide(random)
-        [expected] = _fingerprints([known], [known.nbytes], matrices).tolist()
-    *rows, row_of_known = queued[0][1]
-    is_exact = ours[row_of_known] == theirs[row_of_known] == expected
-    return [is_exact and (row is None or ours[row] == theirs[row]) for row in rows]
-
-
-def _divide(random: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn random bytes into a matrix for each round, and two rows to test a device with."""
-    return random[: -2 * _ROW].view(_ROUNDS, _ROW, _SUMS).float(), random[-2 * _ROW :]
-
-
-def _with_known_bytes(tensors: Sequence[Tensor], random: Tensor) -> tuple[Tensor, list[int | None]]:
-    """Fingerprint the tensors and then the known bytes.
-
-    Returns:
-        The fingerprints, and the row that each tensor has there. An empty tensor has none.
-    """
-    with buffers.on(tensors[0].get_device()):
-        matrices, known = _divide(random.to(tensors[0].device))
-        tensors = [*tensors, known]
-        sizes = [tensor.nbytes for tensor in tensors]
+        sizes = [tensor.nbytes for tensor in first]
         order = sorted((at for at, size in enumerate(sizes) if size), key=lambda at: -sizes[at])
-        runs = _bytes_of([tensors[at] for at in order])
-        fingerprints = _fingerprints(runs, [sizes[at] for at in order], matrices)
-    rows = {at: row for row, at in enumerate(order)}
-    return fingerprints, list(map(rows.get, range(len(tensors))))
+        # Both devices get their work before the host waits for either's result.
+        queued = [_on_a_device(tensors, order, random) for tensors in (first, second)]
+        ours, theirs = ([found.cpu().tolist() for found in each] for each in queued)
+        is_exact = ours[0] == theirs[0] == _of_known_bytes(random).tolist()
+    differing = {order[row] for row, sums in enumerate(ours[1]) if sums != theirs[1][row]}
+    return [is_exact and at not in differing for at in range(len(first))]
+
+
+def _on_a_device(tensors: Sequence[Tensor], order: list[int], random: Tensor) -> list[Tensor]:
+    """Return the fingerprint of the known bytes, and those of the tensors at these positions."""
+    with buffers.on(tensors[0].get_device()):
+        random, chosen = random.to(tensors[0].device), [tensors[at] for at in order]
+        sizes = [tensor.nbytes for tensor in chosen]
+        return [_of_known_bytes(random), _fingerprints(_bytes_of(chosen), sizes, random)]
+
+
+def _of_known_bytes(random: Tensor) -> Tensor:
+    """Fingerprint the last two rows of the random bytes, which belong to no matrix."""
+    return _fingerprints([random[-2 * _ROW :]], [2 * _ROW], random)
 
 
 def _bytes_of(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
@@ -76,35 +68,44 @@ def _bytes_of(tensors: Sequence[Tensor]) -> Iterator[Tensor]:
             yield plain.as_strided((plain.numel(),), (1,)).view(torch.int8)
 
 
-def _fingerprints(runs: Iterable[Tensor], sizes: list[int], matrices: Tensor) -> Tensor:
-    """Return a row of sums for each run of bytes. The runs have these sizes, the longest first."""
+def _fingerprints(runs: Iterable[Tensor], sizes: list[int], random: Tensor) -> Tensor:
+    """Return a row of sums for each run of bytes.
+
+    Args:
+        runs: They come in order of size, the longest first, and none is empty.
+        sizes: Their sizes.
+        random: The bytes of a matrix for each round.
+    """
+    matrix = random[: _ROW * _SUMS].view(_ROW, _SUMS).float()
     rows = [-(-size // _ROW) for size in sizes]
-    sums, start = matrices.new_empty(sum(rows), _SUMS), 0
-    for chunk in _chunks(runs, matrices.new_zeros(_ROW, dtype=torch.int8)):
+    limit = min(max(sum(rows) // _CHUNKS * _ROW, _SMALLEST_CHUNK), _LARGEST_CHUNK)
+    sums, start = matrix.new_empty(sum(rows), _SUMS), 0
+    for chunk in _chunks(runs, limit, random.new_zeros(_ROW)):
         # Autocast leaves a call with `out` alone.
-        torch.mm(chunk.float(), matrices[0], out=sums[start : start + len(chunk)])
+        torch.mm(chunk.float(), matrix, out=sums[start : start + len(chunk)])
         start += len(chunk)
     unfinished = [count for count in rows if count > 1]
     if not unfinished:
         return sums
     sizes, count = [count * _SUMS * sums.itemsize for count in unfinished], sum(unfinished)
     runs = sums[:count].view(-1).view(torch.int8).split(sizes)
-    return torch.cat([_fingerprints(runs, sizes, matrices[1:]), sums[count:]])
+    return torch.cat([_fingerprints(runs, sizes, random[_ROW * _SUMS :]), sums[count:]])
 
 
-def _chunks(runs: Iterable[Tensor], zeros: Tensor) -> Iterator[Tensor]:
-    """Yield the runs as rows, a chunk at a time. Zeros fill the last row of each run."""
+def _chunks(runs: Iterable[Tensor], limit: int, zeros: Tensor) -> Iterator[Tensor]:
+    """Yield the runs as rows, at most `limit` bytes at a time. Zeros fill each run's last row."""
     parts: list[Tensor] = []
-    size = 0
+    size, filling = 0, functools.cache(lambda gap: zeros[:gap])
     for run in runs:
-        for part in run.split(_CHUNK_BYTES) if run.nbytes > _CHUNK_BYTES else [run]:
-            if parts and size + part.nbytes > _CHUNK_BYTES:
+        for part in run.split(limit) if run.nbytes > limit else [run]:
+            if size + part.nbytes > limit:
                 yield _as_rows(parts)
                 parts, size = [], 0
             gap = -part.nbytes % _ROW
-            parts += [part, zeros[:gap]] if gap else [part]
+            parts += [part, filling(gap)] if gap else [part]
             size += part.nbytes + gap
-    yield _as_rows(parts)
+    if parts:
+        yield _as_rows(parts)
 
 
 def _as_rows(parts: list[Tensor]) -> Tensor:

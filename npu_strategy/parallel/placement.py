@@ -253,10 +253,15 @@ class Placement:
                 yield weight, entry.made[self.devices]
 
     def clear_all_but_weights(self) -> None:
-        """Free the copies that the next layer's recomputation is unlikely to use."""
+        """Free the copies that the next layer's recomputation is unlikely to use.
+
+        A nested backward pass is about to start, whose hooks may write to their weights unseen.
+        """
         groups = self._weights.groups if self._weights else {}
-        for key in self.entries.copy().keys() - groups.keys():
-            self.entries.pop(key, None)
+        for key, entry in list(self.entries.items()):
+            weight = follow(entry.source) if key in groups else None
+            if weight is None or (entry.made and torch_internals.has_hooks(weight)):
+                self.entries.pop(key, None)
         self.split_operands.clear()
 
     def drop_casts(self) -> None:

@@ -213,6 +213,8 @@ def test_no_write_between_calls_leaves_a_stale_copy(seed, sent):
     write_in_every_way(seed, sent)
 
 
+@pytest.mark.full
+@pytest.mark.one_lane
 def test_without_the_comparison_copies_do_go_stale(monkeypatch, sent):
     monkeypatch.setattr(comparison, "are_equal", lambda first, second: [True] * len(first))
     with pytest.raises(AssertionError, match="stale"):
@@ -228,6 +230,23 @@ def test_a_recomputation_sees_any_write_since_the_forward_pass(reentrant):
             write = torch.no_grad()(prepare(parallel.module.viewed))
             outcomes.append(outcome(parallel, nullcontext(), reentrant, between=write))
         torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4, msg=name)
+
+
+def test_a_recomputation_sees_what_a_hook_has_written_to_a_shared_weight():
+    def forward(self, x):
+        h = self.layer(x)
+        for _ in range(2):
+            h = checkpoint(lambda h: self.head(h).tanh(), h, use_reentrant=True)
+        return h.sum()
+
+    def run(devices):
+        parallel = DataParallel(Lambda(forward), devices)
+        bias = parallel.module.head.bias
+        bias.register_post_accumulate_grad_hook(by_a_fused_operator)
+        parallel(X[:, :4]).backward()
+        return bias.grad
+
+    torch.testing.assert_close(run(DEVICES), run([0]))
 
 
 def test_a_copy_that_backward_has_rewritten_on_some_devices_is_not_used_again():
@@ -423,6 +442,14 @@ def test_a_copied_or_pickled_wrapper_has_no_copies(sent):
         assert len(sent) == first
 
 
+def test_a_comparison_takes_a_small_share_of_the_weights_memory():
+    pair = [[torch.ones(512, 1024, device=f"npu:{index}")] * 2 for index in (0, 1)]
+    before = allocated()[0]
+    torch.npu.reset_peak_memory_stats(FIRST)
+    assert comparison.are_equal(*pair) == [True, True]
+    assert torch.npu.max_memory_allocated(FIRST) - before < 0.25 * 2 * pair[0][0].nbytes
+
+
 def test_nothing_is_kept_of_a_sharded_model():
     parallel = DataParallel(nn.Linear(64, 64), shard=True)
     with nothing_is_left_on(slice(None)), torch.no_grad():
@@ -486,8 +513,7 @@ def test_autocast_converts_a_weight_once_on_each_device(name):
 SIZES = [0, 1, 1023, 1024, 1025, 33 * 1024, 3 * 2**15 + 7]
 
 
-def test_a_comparison_finds_one_changed_bit_anywhere(monkeypatch):
-    monkeypatch.setattr(comparison, "_CHUNK_BYTES", 2**15)
+def test_a_comparison_finds_one_changed_bit_anywhere():
     choose = random.Random(0)
     values = [torch.tensor(list(choose.randbytes(size)), dtype=torch.uint8) for size in SIZES]
     first = [each.to(FIRST) for each in values]

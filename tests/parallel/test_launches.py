@@ -9,6 +9,7 @@ from torch import nn
 from npu_strategy import DataParallel
 from npu_strategy._sim import recorder
 from npu_strategy.cli.selftest import checks
+from npu_strategy.parallel import comparison
 from tests.parallel import sweep
 from tests.parallel.support import DEVICES
 from tests.support.lanes import needs_torch_npu
@@ -70,6 +71,11 @@ def a_few_cases():
         error = error_of(lambda: first + second)
     results = {"counted": [[*launch, n] for launch, n in launches.items()], "error": error}
     results["mixture"] = compare_with_one_device(Mixture(), torch.ones(8, 2, 4))
+    pair = [torch.ones(size, 99, dtype=torch.bfloat16) for size in (1, 999)]
+    on_devices = [[tensor.to(index) for tensor in pair] for index in (0, 1)]
+    with recorder.counting() as launches:
+        verdicts = comparison.are_equal(*on_devices)
+    results["comparison"] = verdicts, failed(launches), sorted({each.function for each in launches})
     with recorder.counting() as launches:
         for check in checks.CHECKS:
             if check.__name__.startswith("data_parallel") and "cpu" not in check.__name__:
@@ -100,6 +106,12 @@ def test_torch_npus_kernels_take_the_self_tests_models(few):
     assert failures == []
     assert {"aclnnBatchNormStats", "aclnnFlashAttentionScore"} <= set(functions)
     assert any(not name.startswith("aclnn") for name in functions)  # The graph engine's.
+
+
+@pytest.mark.smoke
+def test_a_comparison_of_copies_launches_common_kernels_and_trusts_no_zeros(few):
+    kernels = ["aclnnCat", "aclnnInplaceCopy", "aclnnInplaceZero", "aclnnMm"]
+    assert few["comparison"] == [[False, False], [], kernels]
 
 
 def all_models():
