@@ -221,6 +221,7 @@ def test_without_the_comparison_copies_do_go_stale(monkeypatch, sent):
         write_in_every_way(0, sent)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_recomputation_sees_any_write_since_the_forward_pass(reentrant):
     for name, prepare in IN_THE_SAME_MEMORY.items():
@@ -400,6 +401,7 @@ def nothing_is_left_on(devices):
         gc.enable()
 
 
+@pytest.mark.full
 def test_copies_are_freed_with_the_weights_memory_and_with_the_wrapper():
     parallel = DataParallel(Model())
     parallel(X), parallel.cpu()
@@ -413,6 +415,7 @@ def test_copies_are_freed_with_the_weights_memory_and_with_the_wrapper():
         del parallel
 
 
+@pytest.mark.full
 def test_copies_for_recomputation_are_freed_with_the_pass_or_with_the_graph():
     parallel = DataParallel(Model().requires_grad_())
     for reentrant in (False, True):
@@ -423,6 +426,7 @@ def test_copies_for_recomputation_are_freed_with_the_pass_or_with_the_graph():
             loss.backward()
 
 
+@pytest.mark.full
 def test_many_calls_leave_nothing_that_grows():
     parallel = DataParallel(Model())
     gc.collect()
@@ -450,6 +454,7 @@ def test_a_comparison_takes_a_small_share_of_the_weights_memory():
     assert torch.npu.max_memory_allocated(FIRST) - before < 0.25 * 2 * pair[0][0].nbytes
 
 
+@pytest.mark.full
 def test_nothing_is_kept_of_a_sharded_model():
     parallel = DataParallel(nn.Linear(64, 64), shard=True)
     with nothing_is_left_on(slice(None)), torch.no_grad():
