@@ -111,14 +111,13 @@ def of_ours(model: nn.Module, case: Case) -> Counts:
     return Counts([first, second], sum(sizes), peak)
 
 
-def moved_by_fsdp(model: Any, case: Case) -> int:
-    """Count a forward and a backward pass. Its clipping moves a few bytes more."""
+def moved_by_fsdp(model: Any, case: Case, sums_in: torch.dtype = torch.float32) -> int:
+    """Count a forward and a backward pass of a copy. Its clipping moves a few bytes more."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    # As ours do, its weights then travel in half precision and its gradients in full.
-    half = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
-    policy = half if case.is_mixed else MixedPrecisionPolicy()
+    model = copy.deepcopy(model)
+    policy = MixedPrecisionPolicy(torch.bfloat16 if case.is_mixed else None, sums_in)
     dist.init_process_group("fake", rank=0, world_size=DEVICES, store=FakeStore())
     try:
         mesh = dist.device_mesh.init_device_mesh("cpu", (DEVICES,))
@@ -135,11 +134,14 @@ def compare(name: str, case: Case) -> Iterator[Figure]:
     torch.manual_seed(0)
     model = LanguageModel(case)
     size = sum(weight.nbytes for weight in model.parameters())
-    ours, theirs = of_ours(copy.deepcopy(model), case), moved_by_fsdp(copy.deepcopy(model), case)
+    ours, theirs = of_ours(copy.deepcopy(model), case), moved_by_fsdp(model, case)
     on_the_cpu = stepper(model, case)
     expected = [on_the_cpu().item() for _ in ours.losses]
     torch.testing.assert_close(ours.losses, expected, rtol=1e-2 if case.is_mixed else 1e-4, atol=0)
     yield Figure(f"{name}: bytes moved", "FSDP", ours.moved, theirs, 1 / MOST_OF_FSDP, "B")
+    if case.is_mixed:  # Lightning's FSDP sums in half precision, and we do not.
+        theirs = moved_by_fsdp(model, case, torch.bfloat16)
+        yield Figure(f"{name}: bytes moved", "FSDP with half sums", ours.moved, theirs, unit="B")
     yield Figure(f"{name}: peak", "the weights", ours.peak, size, 1 / MOST_OF_THE_WEIGHTS, "B")
 
 

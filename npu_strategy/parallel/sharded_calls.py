@@ -1,6 +1,6 @@
 """Keeps sharded tensors in pieces through the calls that would gather an activation for good.
 
-Those are the optimizers' functions of lists, assignments to `.data`, and writes that have no rule.
+Those are assignments to `.data`, writes that have no rule, and `sharded_lists.py`'s functions.
 A handler declines any call without a sharded tensor, so none of this changes plain `npu_dp`.
 """
 

@@ -1,8 +1,8 @@
 """Puts a module's weights in pieces on the devices, where they stay from step to step.
 
 A sharded weight is a split tensor whose pieces are leaves, so the ordinary rules do most of the
-work. A layer gets a copy of it on each device, its gradient arrives in pieces, and an optimizer's
-pointwise functions run on those. `sharded_calls.py` has the rest.
+work. A layer gets a copy of it on each device (`split_operands.py`), its gradient arrives in
+pieces, and an optimizer's pointwise functions run on those. `sharded_calls.py` has the rest.
 """
 
 import functools
