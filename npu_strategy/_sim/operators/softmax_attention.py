@@ -1,9 +1,12 @@
 """Attention that keeps only the softmax's statistics for backward, as Ascend's kernel does.
 
-Tensors are [batch, heads, sequence, size]. Dropout is drawn again from its seed.
+Tensors are [batch, heads, sequence, size]. Dropout is drawn again from its seed. Its mask is the
+one that `dropout` draws for the scores' shape, as on Ascend, where both call
+`aclnnDropoutGenMaskV2`.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +14,8 @@ from torch import Tensor
 
 # The most scores that the host holds at once, unless one sample has more.
 _MOST_SCORES = 2**24
+# A larger mask is drawn in parts, to spare the host's memory, and then is not `dropout`'s.
+_MOST_DRAWN = 2**28
 # Ascend repeats each statistic this many times.
 LANES = 8
 
@@ -22,6 +27,16 @@ def draw_seed() -> tuple[int, int]:
     offset = generator.get_offset()
     generator.set_offset(offset + 4)
     return (generator.initial_seed() + 2**63) % 2**64 - 2**63, offset
+
+
+def _generator_of(seed: int, offset: int, sequence: int = 0) -> torch.Generator:
+    """The generator that `host_generator` in csrc/sim/torch/kernel/kernel.cpp gives any draw.
+
+    Each later sequence of a packed batch gets one of its own.
+    """
+    mixer = 0x9E37_79B9_7F4A_7C15
+    start = ((seed + 1) * mixer % 2**64 >> 32) + offset // 4 * mixer
+    return torch.Generator().manual_seed((hash((start, sequence)) if sequence else start) % 2**64)
 
 
 def causal(queries: int, keys: int, ahead: int = 0) -> Tensor:
@@ -73,7 +88,9 @@ class Attention:
         """For some samples at a time, the masked scores and dropout's factors."""
         shape = (*self.query.shape[:3], self.key.shape[2])
         step = max(1, _MOST_SCORES // (shape[1] * shape[2] * shape[3]))
-        generator = torch.Generator().manual_seed(hash(self.seed) % 2**63)
+        generator = _generator_of(*self.seed)
+        is_drawn_at_once = self.keep < 1 and math.prod(shape) <= _MOST_DRAWN
+        whole = self._draw(shape, generator) if is_drawn_at_once else None
         for rows in (slice(start, start + step) for start in range(0, shape[0], step)):
             scores = self.query[rows].float() @ self._for_each_head(self.key[rows]).mT
             if self.bias is not None:
@@ -84,8 +101,14 @@ class Attention:
             if self.keep == 1:
                 yield rows, scores, 1.0
             else:
-                kept = torch.empty_like(scores).bernoulli_(self.keep, generator=generator)
-                yield rows, scores, kept.div_(self.keep)
+                kept = self._draw(scores.shape, generator) if whole is None else whole[rows]
+                yield rows, scores, kept.float().div_(self.keep)
+
+    def _draw(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
+        """Where weights are kept. torch_npu rounds the rate to float32."""
+        keep = torch.tensor(self.keep, dtype=torch.float32, device="cpu").item()
+        kept = torch.empty(shape, dtype=torch.bool, device="cpu")
+        return kept.bernoulli_(keep, generator=generator)
 
     def _for_each_head(self, shared: Tensor) -> Tensor:
         return shared.float().repeat_interleave(self.query.shape[1] // shared.shape[1], 1)
