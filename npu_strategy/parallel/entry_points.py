@@ -22,6 +22,7 @@ from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel import (
     accumulation,
     aliases,
+    custom_functions,
     late_hooks,
     native_apply,
     saved_copies,
@@ -47,9 +48,6 @@ from npu_strategy.parallel.thread_state import restoring
 from npu_strategy.parallel.torch_internals import DisableTorchFunction
 from npu_strategy.parallel.transfers import Cut
 
-# The packages whose custom functions call nothing but torch on an NPU.
-_ONLY_TORCH_CALLS = ("torch.", "transformers.models.")
-
 
 def _apply(stock: Stock, cls: Any, *args: Any, **kwargs: Any) -> Any:
     """Apply a custom autograd function once to whole-shaped tensors, not once for each piece."""
@@ -57,12 +55,8 @@ def _apply(stock: Stock, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if step is None and not any(isinstance(t, Wrapper) for t in tensors_in((args, kwargs))):
         return stock(cls, *args, **kwargs)
     step = step or Step()
-    # Gathering is always right. A function may stay split if it calls only torch, and if native
-    # code gets a wrapper all the same, that is an error. So this choice never changes a result.
-    # One that is given a function is taken to run model code, as every kind of checkpointing does.
-    runs_model_code = any(map(callable, args))
-    stays_split = runs_model_code or cls.__module__.startswith(_ONLY_TORCH_CALLS)
-    if runs_model_code:
+    stays_split = custom_functions.may_stay_split(cls, (*args, *kwargs.values()))
+    if any(map(callable, args)):  # It runs model code, as every kind of checkpointing does.
         step.placement.expect_recomputation()
     if not stays_split:
         step.gathering(f"{cls.__name__}.apply", tensors_in((args, kwargs)))

@@ -111,6 +111,8 @@ class Placement:
     def copies(self, tensor: Tensor, cut: Cut) -> Sequence[Tensor]:
         """Return all the values of a tensor, to be read, on each device that `cut` gives rows."""
         if type(tensor) is Split:
+            if len(tensor.pieces) == 1 and [*tensor.cut.holders] == [*cut.holders]:
+                return use(tensor)  # All of it lies on the only device that needs it.
             found = self.split_operands.copies(_meeting(tensor, cut), cut.devices)
         elif tensor.is_cpu:
             found = [tensor] * len(cut.devices)

@@ -14,7 +14,7 @@ from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel import sharded_calls, torch_internals
 from npu_strategy.parallel.crossing import Streams
 from npu_strategy.parallel.placement import Decline, Placement
-from npu_strategy.parallel.rules import RULES, layouts
+from npu_strategy.parallel.rules import RULES, elementwise, layouts
 from npu_strategy.parallel.rules.call import Call, Kind, Rule
 from npu_strategy.parallel.sharded_layers import run_layer
 from npu_strategy.parallel.split import (
@@ -278,6 +278,8 @@ def _read_keywords(call: Call) -> None:
 
 def _write(call: Call) -> Any:
     """Apply a rule that writes to its first argument."""
+    if call.func is Tensor.scatter_ and type(call.args[0]) is Tensor:
+        return elementwise.scatter_into_whole(call)
     x = call.input
     is_partial = x.view_base is not None and len(x.view_base.pieces) != len(x.pieces)
     if is_partial and any(t.requires_grad for t in tensors_in((call.args, call.kwargs))):

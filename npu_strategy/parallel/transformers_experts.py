@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from npu_strategy._applier import Patch, Stock, Table
@@ -26,6 +27,7 @@ _IMPLEMENTATIONS = [f"{name}_experts_forward" for name in ("auto", "batched_mm",
 _STEPS = ("_apply_gate", "_apply_post_expert_norm")
 # The activations that transformers takes from torch. It defines the others itself.
 _ACTIVATIONS = (nn.GELU, nn.LeakyReLU, nn.PReLU, nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.SiLU, nn.Tanh)
+_FUNCTIONS = (functional.gelu, functional.relu, functional.silu)
 
 
 def _choose(stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +66,8 @@ def _has_known_steps(experts: nn.Module) -> bool:
     """Say whether all the code that runs between the layer's products is transformers' own."""
     steps = [getattr(experts, name) for name in _STEPS if hasattr(experts, name)]
     # An activation that is no module would be in `vars`, and so would a replaced method.
-    is_replaced = any(name in vars(experts) for name in ("act_fn", *_STEPS))
+    is_replaced = any(name in vars(experts) for name in _STEPS)
+    is_replaced |= vars(experts).get("act_fn", functional.silu) not in _FUNCTIONS
     return not is_replaced and all(map(_is_from_transformers, steps))
 
 

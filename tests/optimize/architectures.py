@@ -5,6 +5,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.optimize.support import VOCABULARY, disturb
+from tests.support.architectures import diffusion as tiny_diffusers
 
 CAUSAL = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _MOST_WEIGHTS = 3_000_000
@@ -60,67 +61,8 @@ def causal(name):
     return disturb(transformers.AutoModelForCausalLM.from_config(config).float().train())
 
 
-def _random(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-_HEADS = {"attention_head_dim": 8, "num_attention_heads": 2, "num_layers": 1}
-_TIME = {"timestep": torch.tensor([1.0, 3.0])}
-_TEXT = {"encoder_hidden_states": _random(2, 5, 16)}
-_IMAGE = {"hidden_states": _random(2, 4, 8, 8)}
-_VIDEO = {"hidden_states": _random(2, 4, 2, 8, 8)}
-_MASK = {"encoder_attention_mask": torch.ones(2, 5)}
-# By class, the arguments of its constructor and of its call.
-DIFFUSERS = {
-    "FluxTransformer2DModel": (
-        _HEADS
-        | {"in_channels": 4, "num_single_layers": 1, "axes_dims_rope": (2, 2, 4)}
-        | {"joint_attention_dim": 16, "pooled_projection_dim": 16},
-        _TIME
-        | _TEXT
-        | {"hidden_states": _random(2, 6, 4), "pooled_projections": _random(2, 16)}
-        | {"img_ids": _random(6, 3), "txt_ids": _random(5, 3)},
-    ),
-    "SD3Transformer2DModel": (
-        _HEADS
-        | {"sample_size": 8, "in_channels": 4, "out_channels": 4, "qk_norm": "rms_norm"}
-        | {"joint_attention_dim": 16, "caption_projection_dim": 16, "pooled_projection_dim": 16},
-        _TIME | _TEXT | _IMAGE | {"pooled_projections": _random(2, 16)},
-    ),
-    "WanTransformer3DModel": (
-        _HEADS
-        | {"attention_head_dim": 12, "in_channels": 4, "out_channels": 4, "text_dim": 16}
-        | {"freq_dim": 16, "ffn_dim": 32, "rope_max_seq_len": 8},
-        _TIME | _TEXT | _VIDEO,
-    ),
-    "LTXVideoTransformer3DModel": (
-        _HEADS
-        | {"in_channels": 4, "out_channels": 4, "cross_attention_dim": 16, "caption_channels": 16},
-        _TIME
-        | _TEXT
-        | _MASK
-        | {"hidden_states": _random(2, 8, 4), "num_frames": 2, "height": 2, "width": 2},
-    ),
-    "AuraFlowTransformer2DModel": (
-        {"sample_size": 8, "num_mmdit_layers": 1, "num_single_dit_layers": 1}
-        | {"attention_head_dim": 8, "num_attention_heads": 2, "pos_embed_max_size": 16}
-        | {"joint_attention_dim": 16, "caption_projection_dim": 16},
-        _TIME | _TEXT | _IMAGE,
-    ),
-    "UNet2DConditionModel": (
-        {"block_out_channels": (8,), "norm_num_groups": 4, "layers_per_block": 1}
-        | {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("UpBlock2D",)}
-        | {"cross_attention_dim": 16, "attention_head_dim": 2},
-        _TIME | _TEXT | {"sample": _random(2, 4, 8, 8)},
-    ),
-}
-
-
 def diffusion(name):
     """The model, and the arguments of its call on the device."""
-    import diffusers
-
-    options, inputs = DIFFUSERS[name]
     torch.manual_seed(0)
-    model = disturb(getattr(diffusers, name)(**options))
+    model, inputs = disturb(tiny_diffusers.model(name)), tiny_diffusers.batch(name, samples=2)
     return model, {k: v.to("npu") if torch.is_tensor(v) else v for k, v in inputs.items()}

@@ -79,6 +79,26 @@ def assert_matches_cpu(model, *inputs, devices=DEVICES, tolerance=1e-5, **option
     return parallel
 
 
+def _flops_of(operator, args, kwargs, output):
+    name, aten = operator.__name__, torch.ops.aten
+    if "grouped_mm" in name:
+        return 2 * args[0].numel() * args[1].shape[-1]
+    if name == "npu_grouped_matmul":
+        return 2 * args[0][0].numel() * args[1][0].shape[-1]
+    if "attention" in name and args[0].ndim == 4:
+        is_backward = "backward" in name
+        query, key = args[1:3] if is_backward else args[:2]
+        return (10 if is_backward or "grad" in name else 4) * query.numel() * key.shape[-2]
+    if operator in flop_registry:
+        return flop_registry[operator](*args, **kwargs, out_val=output)
+    # A device's own convolutions have other names, and their backward has no bias among its inputs.
+    if name.startswith("convolution_backward"):
+        return flop_registry[aten.convolution_backward](*args[:3], None, *args[3:], out_val=output)
+    if name.startswith("convolution"):
+        return flop_registry[aten.convolution](*args, out_val=output)
+    return 0
+
+
 class Flops(TorchDispatchMode):
     """Counts the operations of products, convolutions and attention on each device."""
 
@@ -88,15 +108,8 @@ class Flops(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         output = func(*args, **(kwargs or {}))
-        name = func._overloadpacket.__name__
-        if name == "_grouped_mm":
-            self.by_device[args[0].device.index] += 2 * args[0].numel() * args[1].shape[-1]
-        elif formula := flop_registry.get(func._overloadpacket):
-            self.by_device[args[0].device.index] += formula(*args, **(kwargs or {}), out_val=output)
-        elif "attention" in name:
-            query, key = args[1:3] if "backward" in name else args[:2]
-            factor = 10 if "backward" in name else 4
-            self.by_device[query.device.index] += factor * query.numel() * key.shape[-2]
+        if flops := _flops_of(func._overloadpacket, args, kwargs or {}, output):
+            self.by_device[tree_leaves(args)[0].device.index] += flops
         return output
 
     def shares(self):

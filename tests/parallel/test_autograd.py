@@ -7,6 +7,7 @@ import itertools
 import pickle
 import threading
 from contextlib import nullcontext
+from fractions import Fraction
 from functools import partial
 
 import pytest
@@ -84,6 +85,41 @@ class SavesItsOutput(Function):
         return None, gradient * ctx.saved_tensors[0] + passed
 
 
+class Swish(Function):
+    """It names nothing but torch, so it may be given split tensors."""
+
+    @staticmethod
+    def forward(ctx, x, slope):
+        ctx.save_for_backward(x, slope)
+        return x * torch.sigmoid(x * slope)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, slope = ctx.saved_tensors
+        gate = torch.sigmoid(x * slope)
+        inner = gradient * x * gate * (1 - gate)
+        return gradient * gate + inner * slope, (inner * x).sum(0)
+
+
+class Reversed(Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient, None
+
+
+class CallsAHelper(Reversed):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return squash(x)
+
+
 cube = Cube.apply  # Bound before the engine has patched anything.
 
 
@@ -93,7 +129,12 @@ def slope(y, x, **options):
 
 case(lambda self, x: cube(self.layer(x), self.head.bias))
 case(lambda self, x: slope(cube(h := self.layer(x), self.head.bias), h))
+case(lambda self, x: Swish.apply(self.layer(x), self.head.bias))
+case(lambda self, x: slope(Swish.apply(h := self.layer(x), self.head.bias), h))
+case(lambda self, x: (h := self.layer(x), self.head(Reversed.apply(h, 2))))
+case(lambda self, x: Reversed.apply(self.head.weight, 2) * self.layer(x)[:3])
 case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, 0)))
+case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, object())))
 case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, print)))
 case(lambda self, x: Recomputed.apply(self.head, self.layer(x), *self.parameters()))
 case(lambda self, x: SavesItsOutput.apply(torch.exp, self.layer(x)))
@@ -563,3 +604,17 @@ def call_through_a_default_argument():
 
 def test_a_function_bound_before_the_first_step_is_right_or_refused():
     launch(call_through_a_default_argument, hosts=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "factor", "devices"),
+    [(Reversed, 2, [0, 1, 2, 3]), (Reversed, Fraction(2), [0]), (CallsAHelper, 2, [0])],
+    ids=["only torch", "an unknown object", "an unknown function"],
+)
+def test_a_custom_function_stays_split_if_it_can_reach_only_torch(function, factor, devices):
+    def forward(self, x):
+        places.extend(devices_of(function.apply(self.layer(x), factor)))
+
+    places = []
+    DataParallel(Lambda(forward))(torch.randn(8, 4))
+    assert places == devices

@@ -57,6 +57,28 @@ class Mixture(nn.Module):
         return torch.fft.rfft(x).abs()
 
 
+class Attention(nn.Linear):
+    def forward(self, x):
+        x = super().forward(x)
+        return nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=0.1)
+
+
+def attention_with_dropout():
+    """On one device and on four: where masks are drawn, where softmaxes run, and the generator."""
+    model, batch, found = Attention(16, 16), torch.ones(8, 2, 4, 16), []
+    launches_of_a_step(model, batch, DEVICES, mixed=True)  # This one also makes the trial.
+    for devices in ([0], DEVICES):
+        torch.manual_seed(0)
+        launches = launches_of_a_step(model, batch, devices, mixed=True)
+        where = {
+            name: sorted({launch.device for launch in launches if name in launch.function})
+            for name in ("aclnnDropoutGenMaskV2", "aclnnSoftmax")
+        }
+        offsets = [generator.get_offset() for generator in torch.npu.default_generators[:4]]
+        found.append([*where.values(), offsets, failed(launches)])
+    return found
+
+
 def error_of(function):
     try:
         function()
@@ -76,6 +98,7 @@ def a_few_cases():
     with recorder.counting() as launches:
         verdicts = comparison.are_equal(*on_devices)
     results["comparison"] = verdicts, failed(launches), sorted({each.function for each in launches})
+    results["dropout"] = attention_with_dropout()
     with recorder.counting() as launches:
         for check in checks.CHECKS:
             if check.__name__.startswith("data_parallel") and "cpu" not in check.__name__:
@@ -98,6 +121,15 @@ def test_launches_are_counted_and_one_with_another_devices_memory_fails(few):
 @pytest.mark.smoke
 def test_cpu_scalars_ffts_and_batch_norm_are_launched_where_their_memory_is(few):
     assert_shared_well(few["mixture"])
+
+
+@pytest.mark.smoke
+def test_attention_with_dropout_draws_as_the_fused_kernel_does_and_is_shared(few):
+    alone, shared = few["dropout"]
+    offsets = alone[2]
+    assert offsets[0] > 0
+    assert alone == [[0], [], offsets, []]
+    assert shared == [[0], list(DEVICES), offsets, []]
 
 
 @pytest.mark.smoke
@@ -139,7 +171,7 @@ def all_rules():
     with recorder.counting() as launches:
         failures = test_rules.sweep_a_few_samples()
         for function, *args in (CASES | OTHERS).values():
-            sweep.check(function, args, {}, every=3)
+            sweep.check(function, args, {}, start=1, every=3)
     return failures, failed(launches), sorted(test_rules.unswept())
 
 

@@ -7,16 +7,33 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from npu_strategy import DataParallel
+from npu_strategy._sim.operators import softmax_attention
+from npu_strategy.parallel.rules import attention_dropout
 from tests.parallel.support import FIRST, Lambda, devices_of, results_and_gradients
 
 X = torch.randn(10, 6, 4, generator=torch.Generator().manual_seed(0))
 
 
-def attend(h):
-    heads = h[:, None]
-    return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.3)
+def attend(h, mask=None, **options):
+    """Attention with dropout, in two heads of four numbers, which Ascend's fused kernel takes."""
+    query = torch.stack([F.pad(h, (0, 1)), F.pad(h, (1, 0))], 1)
+    key = query[:, :1, 1:] if options.get("enable_gqa") else query[:, :, 1:]
+    return F.scaled_dot_product_attention(query, key, key.cos(), mask, 0.3, **options)
+
+
+def attend_in_half_precision(h):
+    with torch.autocast("npu", torch.bfloat16):
+        output = attend(h)
+    assert output.dtype == torch.bfloat16
+    return output == 0  # The two round differently, but must drop the same weights.
+
+
+def blinding_mask():
+    """It hides all the keys from some queries."""
+    return (X[:, None, :, :1] * X[:, None, None, 1:, 1].abs() > -0.2).to(FIRST)
 
 
 STAY_SPLIT = {
@@ -34,9 +51,18 @@ STAY_SPLIT = {
     "stochastic depth": lambda h: h * torch.empty_like(h[:, :1, :1]).bernoulli_(0.5),
     "normal_ on a view": lambda h: (h * 1)[:, 1:].normal_(),
     "gumbel_softmax": F.gumbel_softmax,
+    "attention": attend,
+    "attention that is causal": partial(attend, is_causal=True, scale=0.2),
+    "attention with grouped queries": partial(attend, enable_gqa=True),
+    "attention with a mask": lambda h: attend(h, blinding_mask()),
+    "attention with a learnt bias": lambda h: attend(h, (h @ h.mT).mean(0)[:, 1:]),
+    "attention that is not fused": lambda h: F.scaled_dot_product_attention(
+        *[h[:, None]] * 3, dropout_p=0.3
+    ),
+    "attention in half precision": attend_in_half_precision,
 }
 GATHERED = {
-    "attention": attend,
+    "attention without heads": lambda h: F.scaled_dot_product_attention(h, h, h, dropout_p=0.3),
     "alpha_dropout": partial(F.alpha_dropout, training=True),
     "bernoulli": lambda h: h * torch.bernoulli(h.sigmoid()),
     "bernoulli_ with rates": lambda h: h * torch.empty_like(h).bernoulli_(h.detach().sigmoid()),
@@ -77,6 +103,26 @@ def test_a_function_draws_one_devices_numbers(name):
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_draws_one_devices_numbers(name):
     assert_matches_one_npu(LAYERS[name]())
+
+
+def test_attention_stays_on_the_first_device_if_its_kernel_draws_another_mask(monkeypatch):
+    def forward(self, x):
+        output = attend(self.layer(x))
+        places.append(devices_of(output))
+        return output
+
+    monkeypatch.setattr(attention_dropout, "_result_dtypes", {})
+    monkeypatch.setattr(softmax_attention, "_generator_of", lambda *_: torch.Generator())
+    places = []
+    assert_matches_one_npu(Lambda(forward))
+    assert places[0] == [0]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_attention_draws_its_mask_again_when_it_is_recomputed(reentrant):
+    assert_matches_one_npu(
+        Lambda(lambda self, x: checkpoint(attend, self.layer(x), use_reentrant=reentrant))
+    )
 
 
 def test_a_draw_follows_the_layout_of_a_recurrent_layers_output_with_one_sample_a_device():

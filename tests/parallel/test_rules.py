@@ -99,6 +99,23 @@ def filled_from(x):
     return wider, x.new_ones((6, 4, 2), dtype=torch.int32), x.new_empty(6, 4).copy_(x)
 
 
+def attend_to_each_image(patches, is_causal=False):
+    """The images' patches follow one another along axis 2, as in Qwen's vision towers."""
+    images = patches.split([2, 4, 2], 2)
+    attended = [F.scaled_dot_product_attention(x, x, x, is_causal=is_causal) for x in images]
+    return torch.cat(attended, 2)
+
+
+def sliding_windows(x):
+    """Windows of four rows that begin at every second, as Longformer makes them."""
+    x = x.view(len(x), 2, 4, 2)
+    return x.as_strided((len(x), 3, 4, 2), (x.stride(0), x.stride(1) // 2, *x.stride()[2:]))
+
+
+def time_major(x):
+    return x.transpose(0, 1).contiguous().transpose(0, 1)
+
+
 MASK, ROWS = ints(6, 4, high=2).bool(), torch.tensor([5, 0, -1, 2, 2])
 BITS = (operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift)
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.mod)
@@ -123,6 +140,19 @@ WITH_CPU_SCALARS = [
     (lambda x: (torch.where(x > 0, SCALAR, x), torch.where(x > 0, x, SCALAR)), r(6, 4)),
     (lambda x: (torch.max(SCALAR, x), torch.min(x, SCALAR), torch.mul(SCALAR, other=x)), r(6, 4)),
     (lambda x: x.masked_fill(x > 0, SCALAR), r(6, 4)),
+]
+FEW = torch.tensor([0, 0, 0, 1, 1, 0]).bool()
+PACKED = [
+    (attend_to_each_image, r(1, 2, 8, 4)),
+    (partial(attend_to_each_image, is_causal=True), r(1, 2, 8, 4)),
+    (F.scaled_dot_product_attention, r(1, 1, 6, 4), *[r(1, 1, 4, 4)] * 2, MASK.float()),
+    (lambda x: torch.cat([x[:2], x[2:4].detach(), x[4:]]), r(6, 2)),
+    (lambda x: (torch.cat([x[:2] * 2, x[2:]]), torch.cat([x[3:], x[:3]])), r(6, 2)),
+    *((operator.getitem, r(6, 2), torch.tensor(i)) for i in ([1, 0, 0, 3, 2, 4, 5], [0, 2, 4, -1])),
+    (torch.masked_scatter, r(6, 4), MASK, r(5, 5)),
+    (lambda x, rows: x.masked_scatter(torch.ones_like(x, dtype=torch.bool), rows), *[r(6, 2)] * 2),
+    (Tensor.masked_scatter_, r(6, 4).detach(), FEW[:, None], r(2, 4)),
+    *((assign, r(6, 4), FEW, value) for value in (r(4), r(2, 4), r(1, 4))),
 ]
 OURS = [
     *WITH_CPU_SCALARS,
@@ -213,6 +243,16 @@ OURS = [
     ),
     (partial(torch.einsum, "...ij,...jk"), r(4, 2, 3), r(4, 3, 5)),
     (partial(torch.einsum, "bhd,bd,h->hb"), r(6, 2, 3), r(1, 3), r(2)),
+    (lambda x: (torch.einsum("ij...->...ji", x), torch.einsum("ijk->ki", x)), r(4, 3, 2)),
+    (Tensor.scatter_, MASK, -1, ints(6, 2), True),
+    *PACKED,
+    (sliding_windows, r(4, 8, 2)),
+    (lambda x: sliding_windows(time_major(x)), r(4, 8, 2)),
+    (lambda x: sliding_windows(x)[:, 0].mul_(2), r(4, 8, 2)),
+    (lambda x: x[:, 1:].as_strided((2, 4, 2), (1, 6, 3)), r(4, 6)),
+    (lambda x: x.as_strided((4, 3), (6, 3))[:3] * 1, r(5, 6)),
+    (lambda x: x[:4].as_strided((4, 3), (6, 3)), r(5, 6)),  # Each row reaches into the next.
+    (lambda x: x.unfold(1, 3, 2), r(4, 7)),
 ]
 # torch 2.9 is the first to have a grouped product for every device. The second group is empty.
 if not is_older("torch", "2.9"):

@@ -20,9 +20,11 @@ from npu_strategy.parallel.rules import (
     experts,
     gradients,
     layers,
+    packed,
     random,
     reductions,
     views,
+    windows,
 )
 from npu_strategy.parallel.rules.autocast import casting_once
 from npu_strategy.parallel.rules.batch_norm import batch_norm
@@ -113,6 +115,7 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
     (Rule(along(others="copied")), _TORCH, "index_select"),
     (Rule(along("x1 x2 dim", 1, others="broadcast")), _F, "cosine_similarity"),
     (Rule(along("input shifts dims")), _TORCH, "roll"),
+    (Rule(packed.masked_scatter), _TORCH, "masked_scatter masked_scatter_"),
     (Rule(elementwise.flip), _TORCH, "flip"),
     (Rule(elementwise.searchsorted), (torch,), "searchsorted"),
     (Rule(elementwise.matrices), (torch.linalg,), "solve_triangular"),
@@ -199,6 +202,8 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
     (Rule(views.select), _TORCH, "select unbind"),
     (Rule(views.narrow), _TORCH, "narrow"),
     (Rule(views.split), _TORCH, "split split_with_sizes chunk tensor_split"),
+    (Rule(windows.unfold), _TENSOR, "unfold"),
+    (Rule(windows.as_strided), _TORCH, "as_strided"),
     (Rule(views.getitem), _TENSOR, "__getitem__"),
     (Rule(views.setitem), _TENSOR, "__setitem__"),
     (Rule(views.detach), _TORCH, "detach"),

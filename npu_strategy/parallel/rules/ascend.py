@@ -1,9 +1,6 @@
-"""Rules for the `torch_npu.npu_*` operators.
+"""Rules for the `torch_npu.npu_*` operators."""
 
-`npu_moe_token_permute` and its inverse order the whole batch, so they have no rule and are
-gathered. The grouped products between them cut the rows again.
-"""
-
+import math
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,8 +9,8 @@ import torch
 from torch import Tensor
 
 from npu_strategy.parallel.placement import Decline, even_sizes
-from npu_strategy.parallel.rules import experts
-from npu_strategy.parallel.rules.call import Call, Kind, Rule, result
+from npu_strategy.parallel.rules import attention_dropout, experts, layouts, routing
+from npu_strategy.parallel.rules.call import Call, Kind, Rule, for_each_piece, result
 from npu_strategy.parallel.rules.elementwise import along, rows
 from npu_strategy.parallel.split import Split, use, wrap
 from npu_strategy.parallel.torch_internals import schema_of, unwatched_view
@@ -21,6 +18,11 @@ from npu_strategy.parallel.transfers import Cut
 
 _ND = 2  # ACL_FORMAT_ND, the ordinary layout.
 _each_element = rows(0)
+# For each layout of attention's operands, where its batch, heads, sequence and size lie.
+_ORDERS = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
+_BEYOND_PLAIN_ATTENTION = ("pse", "padding_mask", "sink", "dropout_mask")
+_TRIANGLE = (2048, 2048)
+_REPEATS = 8  # The operator repeats each of the softmax's statistics so many times.
 
 
 def _by_name(call: Call) -> dict[str, Any]:
@@ -74,9 +76,10 @@ def _cross_entropy_loss(call: Call) -> Any:
 def _attention(call: Call) -> Any:
     """Run `npu_fusion_attention`, split along the batch or between packed sequences."""
     options = _by_name(call)
-    # A caller may run the backward operator itself, with the one seed that it was given.
-    if options["keep_prob"] != 1 or options["prefix"] is not None or options["sparse_mode"] > 4:
+    if options["prefix"] is not None or options["sparse_mode"] > 4:
         raise Decline
+    if options["keep_prob"] != 1:
+        return _attention_with_dropout(call, options)
     query, key, value = map(options.pop, ("query", "key", "value"))
     layout = options["input_layout"].upper()
     if layout == "TND":
@@ -101,6 +104,83 @@ def _attention(call: Call) -> Any:
     statistics = wrap(top, cut.along(0)), wrap(total, cut.along(0))
     empty = unused[0].to(query.device)
     return wrap(output, cut), *statistics, empty, seed[0], offset[0], sum(count)
+
+
+def _attention_with_dropout(call: Call, options: dict[str, Any]) -> Any:
+    """Run `npu_fusion_attention` with dropout along the batch. See `attention_dropout.py`.
+
+    Its results suit a caller that hands them to the backward operator itself.
+    """
+    layout, rate = options["input_layout"].upper(), 1 - options["keep_prob"]
+    is_plain = all(options.get(name) is None for name in _BEYOND_PLAIN_ATTENTION)
+    given = [options[name] for name in ("query", "key", "value")]
+    if not is_plain or options.get("seed") or layout not in _ORDERS:
+        raise Decline
+    with call.mode:
+        operands = _with_heads_second(given, layout, options["head_num"])
+    attention_dropout.require_plain([each.shape for each in operands], rate)
+    query, key, value = operands
+    mask, ahead = _what_is_hidden(options, (*query.shape[:3], key.shape[2]))
+
+    def on_one_device(query: Tensor, key: Tensor, value: Tensor, rate: float) -> Any:
+        return call.func(query, key, value, query.shape[1], "BNSD", keep_prob=1 - rate)[0]
+
+    x = call.split(query, [0])
+    dtype = attention_dropout.result_dtype("Ascend", on_one_device, operands, fused=True)
+    problem = attention_dropout.Problem(options["scale"], rate, dtype, ahead)
+    columns = [use(x), *(call.placement.pieces(each, x.cut) for each in (key, value))]
+    hidden = attention_dropout.place_mask(call, mask, x.cut)
+    columns.append(hidden if mask is None else for_each_piece(x.cut, torch.logical_not, [hidden]))
+    generator = torch.get_device_module("npu").default_generators[x.cut.devices[0]]
+    seed, offset = (generator.initial_seed() + 2**63) % 2**64 - 2**63, generator.get_offset()
+    pieces = attention_dropout.attend(problem, x.cut, columns, fused=True)
+    pieces = [piece.movedim((0, 1, 2, 3), _ORDERS[layout]) for piece in pieces]
+    pieces = [piece.flatten(2) if "H" in layout else piece for piece in pieces]
+    output = layouts.in_order(pieces, x.cut.along(layout.index("B")), [*range(len(layout))])
+    statistics = for_each_piece(x.cut, problem.statistics, [*columns[:2], columns[3]])
+    top, total = (
+        layouts.in_order([s.expand(-1, -1, -1, _REPEATS) for s in each], x.cut, [0, 1, 2, 3])
+        for each in zip(*statistics, strict=True)
+    )
+    empty = torch.empty(0, dtype=dtype, device=x.device)
+    return output, top, total, empty, seed, offset, math.prod(query.shape[:3]) * key.shape[2]
+
+
+def _with_heads_second(given: list[Tensor], layout: str, heads: int) -> list[Tensor]:
+    """View a query, a key and a value as `[batch, heads, sequence, size]`."""
+    if heads < 1 or any(each.ndim != len(layout) or not each.numel() for each in given):
+        raise Decline
+    if "H" in layout:
+        key_heads = given[1].shape[2] * heads // given[0].shape[2]
+        pairs = list(zip(given, (heads, key_heads, key_heads), strict=True))
+        if not key_heads or any(each.shape[2] % count for each, count in pairs):
+            raise Decline
+        given = [each.unflatten(2, (count, -1)) for each, count in pairs]
+    operands = [each.permute(_ORDERS[layout]) for each in given]
+    if operands[0].shape[1] != heads:
+        raise Decline
+    return operands
+
+
+def _what_is_hidden(
+    options: dict[str, Any], scores: tuple[int, ...]
+) -> tuple[Tensor | None, int | None]:
+    """Return the mask that hides scores, or else how far ahead causal attention sees."""
+    mask, mode = options["atten_mask"], options["sparse_mode"]
+    batch, _, queries, keys = scores
+    if mask is None:
+        return None, None
+    if mask.dtype not in (torch.bool, torch.uint8):
+        raise Decline
+    if mode in (2, 3) and mask.shape == _TRIANGLE:
+        return None, 0 if mode == 2 else keys - queries
+    has_no_band = (
+        mode == 0 and options["pre_tockens"] >= queries and options["next_tockens"] >= keys
+    )
+    shapes = scores, scores[2:], (batch, 1, queries, keys), (1, 1, queries, keys)
+    if (has_no_band or mode == 1) and mask.shape in shapes:
+        return mask, None
+    raise Decline
 
 
 def _cut_between_sequences(
@@ -142,6 +222,8 @@ _TABLE = [
     (Rule(_cross_entropy_loss), "npu_cross_entropy_loss"),
     (Rule(_attention, Kind.HEAVY), "npu_fusion_attention"),
     (Rule(experts.npu_grouped_matmul, Kind.HEAVY), "npu_grouped_matmul"),
+    (Rule(routing.permute), "npu_moe_token_permute"),
+    (Rule(routing.unpermute), "npu_moe_token_unpermute"),
 ]
 
 

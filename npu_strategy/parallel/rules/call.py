@@ -18,7 +18,7 @@ from torch.accelerator import current_device_index
 
 from npu_strategy.parallel.placement import Decline, Placement
 from npu_strategy.parallel.split import Split, use, wrap
-from npu_strategy.parallel.torch_internals import set_device
+from npu_strategy.parallel.torch_internals import base_of, set_device
 from npu_strategy.parallel.transfers import Cut
 
 Place = Callable[[Tensor, Cut], Sequence[Tensor]]
@@ -90,7 +90,18 @@ class Call:
             return x
         if self.rule.kind is not Kind.HEAVY:
             raise Decline
+        if x.shape[:1] == (1,) and self._may_be_packed(x):
+            axes = [axis for axis in axes if axis != 0]
         return self.placement.split(x, axes)
+
+    def _may_be_packed(self, x: Tensor) -> bool:
+        """Say whether a tensor of one sequence may hold several samples, and so is worth cutting.
+
+        A table of positions that was only given a leading axis is needed whole by every sample.
+        """
+        base = None if type(x) is Split else base_of(x)
+        is_a_table = base is not None and base.ndim < x.ndim
+        return not is_a_table and bool(max(self.mode.batch_lengths, default=()) > (1,))
 
     def broadcastable(self, tensor: Tensor, cut: Cut, axis: int) -> Sequence[Tensor]:
         """Place an operand that is broadcast against a tensor with this cut.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from npu_strategy._tree import tensors_in
 from npu_strategy.parallel.placement import Decline
-from npu_strategy.parallel.rules import layouts
+from npu_strategy.parallel.rules import layouts, packed
 from npu_strategy.parallel.rules.call import Apply, Call, axes_of, for_each_piece, result
 from npu_strategy.parallel.split import Split, meta_of, use, wrap
 from npu_strategy.parallel.transfers import Cut
@@ -244,6 +244,26 @@ def searchsorted(call: Call) -> Any:
     return result(call.run_columns(x.cut, [], call.placement.pieces), x)
 
 
+def scatter_into_whole(call: Call) -> Any:
+    """Run `whole.scatter_(dim, index, number)`, if the whole takes fewer bytes than a split index.
+
+    Sparse attention makes its mask so. The devices write to their own rows, which are gathered.
+    """
+    if len(call.args) != 4 or call.kwargs:
+        raise Decline
+    whole, dim, index, number = call.args
+    if type(index) is not Split or not isinstance(number, int | float) or whole.requires_grad:
+        raise Decline
+    if whole.ndim != index.ndim or 2 * whole.nbytes > index.shape.numel() * index.dtype.itemsize:
+        raise Decline
+    if index.cut.axis in axes_of(dim, whole.ndim):
+        raise Decline
+    columns = [call.placement.pieces(whole, index.cut), use(index)]
+    written = for_each_piece(index.cut, lambda own, at: own.scatter(dim, at, number), columns)
+    with call.mode:
+        return whole.copy_(wrap(written, index.cut))
+
+
 def concatenate(call: Call, stacks: bool = False) -> Any:
     """Run `cat`, or `stack` if `stacks`. Joining along the split axis makes more blocks."""
     given = call.bind("tensors dim")
@@ -253,6 +273,8 @@ def concatenate(call: Call, stacks: bool = False) -> Any:
         tensors = [t for t in tensors if t.shape != (0,) or t.dtype != x.dtype]
     if any(tensor.ndim != x.ndim for tensor in tensors):
         raise Decline
+    if not stacks and packed.follow_one_another(tensors, axis):
+        return packed.joined(tensors, axis)
     cuts, cut = [x.cut] * len(tensors), x.cut
     if stacks:
         cut = cut.along(cut.axis + (axis <= cut.axis))

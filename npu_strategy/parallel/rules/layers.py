@@ -1,6 +1,7 @@
 """Rules for products, attention, recurrent layers and normalisation."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from npu_strategy.parallel.placement import Decline
+from npu_strategy.parallel.rules import packed
 from npu_strategy.parallel.rules.call import Call, for_each_piece, result
 from npu_strategy.parallel.rules.elementwise import leader, rows, samples
 from npu_strategy.parallel.split import Split, is_sharded, use, wrap
@@ -79,11 +81,11 @@ def matmul(call: Call, broadcasts: bool = False, has_bias: bool = False) -> Any:
 
 
 def einsum(call: Call) -> Any:
-    """Run `einsum` for two or more operands, whose equation is a string."""
+    """Run `einsum` whose equation is a string."""
     equation, *operands = call.args
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = list(operands[0])
-    if not isinstance(equation, str) or len(operands) < 2:  # One operand may give a view.
+    if not isinstance(equation, str) or not operands:
         raise Decline
     left, arrow, right = equation.replace(" ", "").replace("...", ".").partition("->")
     terms = left.split(",")
@@ -101,13 +103,28 @@ def einsum(call: Call) -> Any:
 
     unnamed = [t.ndim - len(term.replace(".", "")) for t, term in zip(operands, terms, strict=True)]
     labels = list(map(spelled, terms, unnamed))
-    columns, cut = _contract(call, operands, labels, spelled(right, max(unnamed)))
+    output = spelled(right, max(unnamed))
+    if len(operands) == 1:
+        return _permuted(call, operands[0], labels[0], output)
+    columns, cut = _contract(call, operands, labels, output)
     return wrap(for_each_piece(cut, partial(torch.einsum, equation), columns), cut)
 
 
+def _permuted(call: Call, x: Tensor, labels: _Labels, output: _Labels) -> Tensor:
+    """Run an `einsum` of one operand, if it only reorders axes. Its result is then a view."""
+    is_reordering = x.ndim == len(labels) == len(output) == len({*labels} & {*output})
+    if type(x) is not Split or not is_reordering:
+        raise Decline
+    with call.mode:
+        return x.permute([labels.index(label) for label in output])
+
+
 def attention(call: Call) -> Any:
-    """Run `scaled_dot_product_attention`, split along the batch or the heads."""
+    """Run `scaled_dot_product_attention`, split along the batch or the heads, as a rule."""
     query = call.args[0]
+    if packed.is_one_sequence(query):
+        with suppress(Decline):
+            return packed.attention(call)
     # With grouped queries, the heads of the query and of the key do not pair off one to one.
     own = 3 if call.kwargs.get("enable_gqa") else 2
     x = call.split(query, range(query.ndim - own))

@@ -6,7 +6,7 @@ same ones, even if it runs outside the step or on whole tensors. Nothing promise
 which draws for a piece gives a slice of what it would draw for the whole.
 
 A function whose draw cannot be taken apart from its work runs on the first device, by having no
-rule (`multinomial`, `alpha_dropout`) or by declining (attention and recurrent layers with dropout).
+rule (`multinomial`, `alpha_dropout`) or by declining (recurrent layers with dropout).
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from npu_strategy._tree import tensors_in
 from npu_strategy.parallel.placement import Decline
-from npu_strategy.parallel.rules import layers, layouts
+from npu_strategy.parallel.rules import attention_dropout, layers, layouts
 from npu_strategy.parallel.rules.call import Call, opened
 from npu_strategy.parallel.split import Split, meta_of, use
 from npu_strategy.parallel.transfers import scatter
@@ -65,10 +65,11 @@ def dropout(call: Call) -> Any:
 
 
 def attention(call: Call) -> Any:
-    """Split `scaled_dot_product_attention`, unless its kernel would draw a mask."""
-    if call.bind("query key value attn_mask dropout_p").get("dropout_p", 0) > 0:
-        raise Decline
-    return layers.attention(call)
+    """Split `scaled_dot_product_attention`. With dropout, see `attention_dropout.py`."""
+    given = call.bind("query key value attn_mask dropout_p is_causal")
+    if not given.get("dropout_p", 0) > 0:
+        return layers.attention(call)
+    return attention_dropout.scaled_dot_product_attention(call, given)
 
 
 def multi_head_attention(call: Call) -> Any:

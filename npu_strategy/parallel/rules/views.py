@@ -16,6 +16,7 @@ from torch import Tensor
 
 from npu_strategy._tree import tensors_in
 from npu_strategy.parallel.placement import Decline
+from npu_strategy.parallel.rules import packed
 from npu_strategy.parallel.rules.call import Call, axes_of, result
 from npu_strategy.parallel.split import (
     Split,
@@ -314,8 +315,8 @@ def _plan_of_slice(meta: Tensor, cut: Cut, key: tuple[Any, ...]) -> tuple[Cut, T
 def getitem(call: Call) -> Any:
     """Run `x[index]`.
 
-    Four forms need no gather: slices and ints; arrays on other axes than the split one; a mask that
-    begins at the split axis; and `x[rows, columns]`.
+    Five forms need no gather: slices and ints; arrays on other axes than the split one; a mask that
+    begins at the split axis; rows that stay on their devices; and `x[rows, columns]`.
     """
     x, given = call.input, call.bind("input index")["index"]
     if (key := _key_of_basic(given)) and (plan := _plan_of_slice(meta_of(x), x.cut, key)):
@@ -332,6 +333,8 @@ def getitem(call: Call) -> Any:
         return result(results, x, axis if is_behind else results[0].ndim - _kept(index[position:]))
     if x.cut.blocks == 1 and arrays == [position] and _is_mask(item):
         return _masked(call, x, index, position)
+    if arrays == [0] and isinstance(item, Tensor) and all(each == _ALL for each in index[1:]):
+        return packed.rows_in_turn(x, item)
     if x.cut.blocks == 1 and len(arrays) > 1 and arrays == [*range(len(arrays))] and position == 0:
         return _picked(call, x, index)
     raise Decline
@@ -376,7 +379,7 @@ def _picked(call: Call, x: Split, index: list[Any]) -> Tensor:
 
 
 def setitem(call: Call) -> None:
-    """Run `x[index] = value` as `fill_`, `copy_` or `masked_fill_`, which have rules."""
+    """Run `x[index] = value` as `fill_`, `copy_` or a masked write, which have rules."""
     x, (_, given, value) = call.input, call.args
     index, _ = _parse(x.ndim, x.cut.axis, given)
     is_number = isinstance(value, bool | int | float)
@@ -389,8 +392,23 @@ def setitem(call: Call) -> None:
                 target.copy_(value)
             else:
                 target[...] = value.squeeze(0) if len(value) == 1 else value.expand_as(target)
-        elif is_number and _is_mask(mask := given) and mask.shape == x.shape[: mask.ndim]:
-            mask = mask.to(x.device, torch.bool)
-            x.masked_fill_(mask.view(*mask.shape, *[1] * (x.ndim - mask.ndim)), value)
+        elif _is_mask(given) and given.shape == x.shape[: given.ndim]:
+            _set_masked(x, given.to(x.device, torch.bool), value)
         else:
             raise Decline
+
+
+def _set_masked(x: Tensor, mask: Tensor, value: Any) -> None:
+    """Run `x[mask] = value`, for a number, one row for all, or a row for each that is selected."""
+    row = x.shape[mask.ndim :]
+    spread = mask.view(*mask.shape, *[1] * len(row))
+    if isinstance(value, bool | int | float):
+        x.masked_fill_(spread, value)
+    elif not isinstance(value, Tensor) or (value.dtype, value.device) != (x.dtype, x.device):
+        raise Decline
+    elif value.shape == row:
+        x.copy_(torch.where(spread, value, x))
+    elif value.shape[1:] == row and value.shape[:1] == (int(mask.sum()),):
+        x.masked_scatter_(spread, value)
+    else:
+        raise Decline
