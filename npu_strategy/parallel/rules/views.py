@@ -35,7 +35,7 @@ _ALL = slice(None)
 _BOUNDS = frozenset({int, type(None)})
 
 
-def _view(x: Split, pieces: list[Tensor], cut: Cut, meta: Tensor) -> Split:
+def view_of(x: Split, pieces: list[Tensor], cut: Cut, meta: Tensor) -> Split:
     """Wrap views of the pieces of `x` as a view of `x`. `meta` has one device's strides."""
     view: Split = alias(x, pieces, cut, meta)
     if torch.is_grad_enabled():
@@ -119,7 +119,7 @@ def reshape(call: Call) -> Any:
     shape[cut.axis] = -1
     if is_alias(meta, meta_of(x)):
         try:
-            return _view(x, [piece.view(*shape) for piece in use(x)], cut, meta)
+            return view_of(x, [piece.view(*shape) for piece in use(x)], cut, meta)
         except RuntimeError:  # A piece lies in another order than the first.
             raise Decline from None
     if not meta.is_contiguous():
@@ -147,7 +147,7 @@ def permute(call: Call) -> Any:
     """Run a function that reorders axes."""
     x, meta = call.input, _on_meta(call)
     axis = _on_meta(call, _probe(x.ndim, x.cut.axis)).shape.index(2)
-    return _view(x, _views_of_pieces(call, x), x.cut.along(axis), meta)
+    return view_of(x, _views_of_pieces(call, x), x.cut.along(axis), meta)
 
 
 @functools.cache
@@ -161,7 +161,7 @@ def expand(call: Call) -> Any:
     x, meta = call.input, _on_meta(call)
     axis, shape = x.cut.axis + meta.ndim - x.ndim, list(meta.shape)
     shape[axis] = -1
-    return _view(x, [piece.expand(shape) for piece in use(x)], x.cut.along(axis), meta)
+    return view_of(x, [piece.expand(shape) for piece in use(x)], x.cut.along(axis), meta)
 
 
 def reinterpret(call: Call) -> Any:
@@ -169,7 +169,7 @@ def reinterpret(call: Call) -> Any:
     x, meta = call.input, _on_meta(call)
     if x.cut.axis >= meta.ndim:
         raise Decline
-    return _view(x, call.run(x, call.placement.copies), x.cut, meta)
+    return view_of(x, call.run(x, call.placement.copies), x.cut, meta)
 
 
 def select(call: Call) -> Any:
@@ -180,8 +180,10 @@ def select(call: Call) -> Any:
         raise Decline
     cut, results = x.cut.along(x.cut.axis - (axis < x.cut.axis)), _views_of_pieces(call, x)
     if isinstance(metas, Tensor):
-        return _view(x, results, cut, metas)
-    return tuple(_view(x, pieces, cut, meta) for meta, *pieces in zip(metas, *results, strict=True))
+        return view_of(x, results, cut, metas)
+    return tuple(
+        view_of(x, pieces, cut, meta) for meta, *pieces in zip(metas, *results, strict=True)
+    )
 
 
 def narrow(call: Call) -> Any:
@@ -204,7 +206,7 @@ def split(call: Call) -> Any:
     [axis] = axes_of(call.bind("input sections dim").get("dim", 0), x.ndim)
     if axis != x.cut.axis:
         columns = zip(metas, *_views_of_pieces(call, x), strict=True)
-        return tuple(_view(x, pieces, x.cut, meta) for meta, *pieces in columns)
+        return tuple(view_of(x, pieces, x.cut, meta) for meta, *pieces in columns)
     ends = itertools.accumulate(meta.shape[axis] for meta in metas)
     return tuple(
         _sliced(x, [_ALL] * axis + [slice(end - meta.shape[axis], end)], axis, axis, meta)
@@ -240,7 +242,7 @@ def _sliced(x: Split, index: list[Any], position: int, axis: int, meta: Tensor) 
             for r in local
         ]
     pieces = [piece[tuple(own)] for piece, own in zip(use(x), indexes, strict=True) if own]
-    return _view(x, pieces, cut, meta)
+    return view_of(x, pieces, cut, meta)
 
 
 def _within(wanted: range, start: int, size: int) -> range:
@@ -320,7 +322,7 @@ def getitem(call: Call) -> Any:
     """
     x, given = call.input, call.bind("input index")["index"]
     if (key := _key_of_basic(given)) and (plan := _plan_of_slice(meta_of(x), x.cut, key)):
-        return _view(x, [piece[given] for piece in use(x)], *plan)
+        return view_of(x, [piece[given] for piece in use(x)], *plan)
     index, position = _parse(x.ndim, x.cut.axis, given)
     item, axis = index[position], _kept(index[:position])
     arrays = [at for at, each in enumerate(index) if not _is_basic(each)]

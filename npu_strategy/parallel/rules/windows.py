@@ -26,7 +26,7 @@ def unfold(call: Call) -> Any:
         raise Decline
     arguments = given["dimension"], given["size"], given["step"]
     meta = meta_of(x).unfold(*arguments)
-    return views._view(x, [piece.unfold(*arguments) for piece in use(x)], x.cut, meta)
+    return views.view_of(x, [piece.unfold(*arguments) for piece in use(x)], x.cut, meta)
 
 
 def as_strided(call: Call) -> Any:
@@ -75,7 +75,7 @@ def _strided_in_pieces(call: Call) -> Split:
         piece.as_strided((*size[:axis], piece.shape[x.cut.axis], *size[axis + 1 :]), own)
         for piece, own in zip(use(x), zip(*strides, strict=True), strict=True)
     ]
-    return views._view(x, pieces, x.cut.along(axis), whole.as_strided(size, stride))
+    return views.view_of(x, pieces, x.cut.along(axis), whole.as_strided(size, stride))
 
 
 def _runs_within_a_row(x: Split) -> list[_Run]:
