@@ -18,6 +18,10 @@ class UnusableError(Exception):
     """The variable names a file that torch_npu goes on without. The message says why."""
 
 
+class MalformedError(UnusableError):
+    """torch_npu gives the file to HCCL, which rejects it."""
+
+
 @dataclass(frozen=True)
 class RankTable:
     path: Path
@@ -52,7 +56,7 @@ def read() -> RankTable | None:
     try:
         return _parse(path, json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise UnusableError(f"{VARIABLE}={path} is not a rank table ({error!r})") from None
+        raise MalformedError(f"{VARIABLE}={path} is not a rank table ({error!r})") from None
 
 
 def find() -> RankTable | None:
@@ -60,7 +64,9 @@ def find() -> RankTable | None:
     try:
         return read()
     except UnusableError as error:
-        _log.warning("%s, so torch_npu goes on without it.", error)
+        # A platform may name a link or an absent file in every job, which its users cannot change.
+        level = logging.WARNING if isinstance(error, MalformedError) else logging.INFO
+        _log.log(level, "%s, so torch_npu goes on without it.", error)
         return None
 
 

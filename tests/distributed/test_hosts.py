@@ -10,7 +10,7 @@ import torch.distributed as dist
 from lightning_fabric import Fabric
 
 from npu_strategy import ConfigError
-from tests.distributed import test_trainer
+from tests.distributed import test_process_group, test_trainer
 from tests.support import regression
 from tests.support.hosts import ADDRESSES, hosts, write_table  # noqa: F401
 from tests.support.lanes import needs_torch_npu
@@ -74,6 +74,17 @@ def test_hosts_with_equal_device_ids_match_one_cpu(hosts, tmp_path, framework, o
         variables["RANK_TABLE_FILE"] = write_table(tmp_path / "table", 2, 2)
     state, *_ = launch(train, hosts, framework, option, size=4, hosts=2, **variables)
     regression.assert_matches_one_cpu(state)
+
+
+def make_every_call(hosts):
+    hosts.enter()
+    return test_process_group.everything()
+
+
+def test_collectives_subgroups_and_messages_are_exact_with_a_rank_table(hosts, tmp_path):
+    table = write_table(tmp_path / "table", 2, 2)
+    outcomes = launch(make_every_call, hosts, size=4, hosts=2, RANK_TABLE_FILE=table)
+    assert outcomes == [("hccl", 4)] * 4
 
 
 def start_with(hosts, cases):

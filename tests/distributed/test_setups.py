@@ -79,11 +79,12 @@ def test_the_interface_must_exist(setting):
     ],
     ids=lambda text: text[:30],
 )
-def test_doctor_says_what_the_table_is(tmp_path, text, described):
+def test_doctor_says_what_the_table_is(tmp_path, caplog, text, described):
     os.environ["RANK_TABLE_FILE"] = str(tmp_path / "table")
     (tmp_path / "table").write_text(text)
     facts = json.loads(json.dumps(doctor.examine()))
     assert described in dict(doctor.rows(facts))["rank table"]
+    assert (rank_table.find() is None) == ("is not a rank table" in caplog.text)
 
 
 def test_a_link_or_a_directory_is_no_rank_table_as_for_torch_npu(tmp_path, caplog):
@@ -91,7 +92,8 @@ def test_a_link_or_a_directory_is_no_rank_table_as_for_torch_npu(tmp_path, caplo
     for path in (tmp_path / "link", tmp_path, tmp_path / "absent"):
         os.environ["RANK_TABLE_FILE"] = str(path)
         assert rank_table.find() is None
-        assert f"{path} is " in caplog.text
+        assert f"{path} is " in doctor.examine()["rank_table_error"]
+    assert not caplog.text
 
 
 def test_doctor_says_that_a_job_on_several_hosts_takes_another_interface():
