@@ -16,6 +16,7 @@
 #include <string_view>
 #include <system_error>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 namespace npu::sim::hccl {
@@ -95,14 +96,17 @@ bool matches_pattern(std::string_view interface, std::string_view pattern) {
   return is_negated;
 }
 
+using DefaultOrder = std::tuple<bool, bool, std::string_view>;
+
 // Left alone, HCCL takes the first interface by name, but Docker's and then loopback come last.
-std::tuple<bool, bool, std::string_view> default_order(const Endpoint& endpoint) {
+DefaultOrder default_order(const Endpoint& endpoint) {
   const std::string_view name = endpoint.interface.data();
   return {name.starts_with("lo"), name.starts_with("docker"), name};
 }
 
 std::optional<Endpoint> pick_endpoint() {
   std::vector<Endpoint> endpoints = host_endpoints();
+  bool by_default = false;
   if (const std::string address = variable_text("HCCL_IF_IP"); !address.empty()) {
     std::erase_if(endpoints, [wanted = numeric(address)](const Endpoint& endpoint) {
       return numeric(address_of(endpoint)) != wanted;
@@ -112,15 +116,14 @@ std::optional<Endpoint> pick_endpoint() {
       return !matches_pattern(endpoint.interface.data(), pattern);
     });
   } else {
-    std::ranges::stable_sort(endpoints, {}, default_order);
-  }
-  if (endpoints.empty()) {
-    return std::nullopt;
+    by_default = true;
   }
   const int family = variable_text("HCCL_SOCKET_FAMILY") == "AF_INET6" ? AF_INET6 : AF_INET;
-  const auto preferred = std::ranges::find_if(
-      endpoints, [&](const Endpoint& endpoint) { return endpoint.address.ss_family == family; });
-  return preferred == endpoints.end() ? endpoints.front() : *preferred;
+  const auto first = std::ranges::min_element(endpoints, {}, [&](const Endpoint& endpoint) {
+    return std::pair(endpoint.address.ss_family != family,
+                     by_default ? default_order(endpoint) : DefaultOrder());
+  });
+  return first == endpoints.end() ? std::nullopt : std::optional(*first);
 }
 
 int new_socket(const Endpoint& own) {
