@@ -171,11 +171,14 @@ def memory_left_by_dropped_engines():
         engine.step()
         assert not torch.equal(weights_of(network)["0.weight"], before)
 
-    left = []
+    # The process group of torch-npu 2.7.1 keeps a tensor from its first barrier on.
+    deepspeed.init_distributed()
+    torch.distributed.barrier()
+    before, left = torch.npu.memory_allocated(), []
     for stage in STAGES:
         train(stage)
         gc.collect()
-        left.append(torch.npu.memory_allocated())
+        left.append(torch.npu.memory_allocated() - before)
     return left
 
 

@@ -150,6 +150,9 @@ def _be_rank(stem, function, arguments, config, variables):
         os.dup2(log, 2)
         os.chdir(stem.parent)
         os.environ.update(variables)
+        # A rank stands for a fresh process. A CUDA build of torch would know it for a fork of one
+        # that has counted the GPUs, and Lightning would refuse to fork it in turn.
+        sys.modules["torch"].cuda._is_in_bad_fork = lambda: False
         if config:
             npu_strategy.configure({"runtime": "sim", **config})
         result = pickle.dumps({"value": function(*pickle.loads(arguments))})
