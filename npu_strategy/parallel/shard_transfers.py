@@ -36,7 +36,7 @@ class Form(NamedTuple):
         if self.is_plain():
             return tensor
         axis = self.order.index(self.cut.axis)
-        blocks = tensor.permute(*self.order).unflatten(axis, (self.cut.blocks, -1))
+        blocks: Tensor = tensor.permute(*self.order).unflatten(axis, (self.cut.blocks, -1))
         return blocks.movedim(axis + 1, 0)
 
     def from_rows(self, rows: Tensor) -> Tensor:

@@ -52,14 +52,14 @@ def run(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise Decline
     for tensor in tensors:
         resolve(tensor)
-    current = map_tensors(step.current, (args, kwargs))
+    current: Any = map_tensors(step.current, (args, kwargs))
 
     batches: dict[Any, list[int]] = {}
     for at in range(count := lengths.pop()):
-        batches.setdefault(_batch_of(func, *_select(*current, [at])) or at, []).append(at)
+        batches.setdefault(_batch_of(func, *_select([at], *current)) or at, []).append(at)
     results: list[Any] = [None] * count
     for key, positions in batches.items():
-        own = map_tensors(step.current, _select(*current, positions))
+        own = map_tensors(step.current, _select(positions, *current))
         if key is _WHOLE or type(key) is int:
             found = step.on_first_device(func, *own, Split in map(type, tensors_in(own)))
         else:
@@ -77,7 +77,7 @@ def _is_a_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0
 
 
-def _select(args: Any, kwargs: dict[str, Any], positions: Sequence[int]) -> tuple[Any, Any]:
+def _select(positions: Sequence[int], args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Return the arguments with only these positions in their lists."""
 
     def select(value: Any) -> Any:
