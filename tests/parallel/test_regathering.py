@@ -341,6 +341,7 @@ def test_ctrl_c_leaves_no_hooks_behind(every):
     assert_same(parallel, alone)
 
 
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node")  # A transfer's node has no stream.
 def test_backward_gathers_on_the_streams_of_the_forward_pass():
     parallel, alone = both(Chain())
     alone(rows()).backward()
