@@ -391,7 +391,7 @@ def test_clipping_and_an_optimizer_take_as_many_calls_for_any_number_of_weights(
 
 
 @pytest.mark.one_lane
-@pytest.mark.parametrize("order", [1, 2, 0.5, torch.inf])
+@pytest.mark.parametrize("order", [2, *map(full, (1, 0.5, torch.inf))])
 def test_the_norm_of_the_gradients(order):
     models, norms = both(Chain(width=3)), []
     for model in models:
