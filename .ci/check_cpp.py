@@ -51,12 +51,19 @@ def passes(source: Path, flags: list[str]) -> bool:
     return result.returncode == 0
 
 
+def paths_in(unit: Path) -> str:
+    """Return a unit's path. A unity file, which only includes others, also gives theirs."""
+    return f"{unit} {unit.read_text()}" if unit.parent.name == "Unity" else str(unit)
+
+
 def main() -> int:
     units = {
         source: flags
         for source, flags in translation_units().items()
-        if any(word in str(source) for word in sys.argv[1:] or [""])
+        if any(word in paths_in(source) for word in sys.argv[1:] or [""])
     }
+    if not units:
+        sys.exit(f"No C++ file has any of {sys.argv[1:]} in its path.")
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         failures = list(pool.map(passes, units, units.values())).count(False)
     print(f"clang-tidy: {failures} of {len(units)} files have findings")
