@@ -12,9 +12,9 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from npu_strategy.parallel.split import is_sharded
+from npu_strategy.parallel.split import Wrapper, is_sharded
 
 # The packages whose custom functions call nothing but torch on an NPU.
 _ONLY_TORCH_CALLS = ("torch.", "transformers.models.")
@@ -37,7 +37,9 @@ def _is_plain_argument(value: Any) -> bool:
     """Say whether an argument has no methods but torch's and Python's own."""
     if type(value) in (list, tuple, torch.Size):
         return all(type(item) in _VALUES for item in value)
-    return type(value) in _VALUES or (isinstance(value, Tensor) and not is_sharded(value))
+    if isinstance(value, Wrapper):
+        return not is_sharded(value)
+    return type(value) in (*_VALUES, Tensor, nn.Parameter)
 
 
 @functools.lru_cache(256)

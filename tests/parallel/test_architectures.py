@@ -3,6 +3,8 @@
 `pytest -m release -s` on this file prints each architecture's outcome, and the tally.
 """
 
+import logging
+
 import pytest
 import torch
 from torch import nn
@@ -23,7 +25,8 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.release
 @pytest.mark.no_device
 @pytest.mark.timeout(3600)
-def test_nearly_all_architectures_share_evenly_and_none_is_wrong(tmp_path):
+def test_nearly_all_architectures_share_evenly_and_none_is_wrong(tmp_path, caplog):
+    caplog.set_level(logging.CRITICAL, "transformers")
     outcomes = architectures.sweep(tiny.names(), tmp_path / "outcomes.jsonl")
     print(architectures.tally(outcomes))
     built = [outcome for outcome in outcomes if outcome.verdict != "unbuilt"]
