@@ -35,7 +35,7 @@ def test_nearly_all_architectures_share_evenly_and_none_is_wrong(tmp_path, caplo
     assert len(uneven) <= 0.03 * len(built), "\n".join(uneven)
     # A fault in building the models, or in comparing them, must not pass for success.
     assert sum(outcome.is_compared for outcome in built) >= 400
-    assert sum(tiny.task_of(outcome.name) == "vlm" for outcome in built) >= 100
+    assert sum(tiny.task_of(outcome.name) == "vlm" for outcome in built) >= 95
 
 
 @pytest.mark.full

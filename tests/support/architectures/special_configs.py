@@ -85,7 +85,7 @@ _VISION_LANGUAGE = {
     "glm5_next_text": {"index_kpool": 2},
     "granite4_vision": _TILES
     | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1] * 4}
-    | {"vision_config": {"hidden_size": 64, "patch_size": 14}},  # A head for each 64.
+    | {"vision_config": {"hidden_size": 64, "patch_size": 14, "image_size": 56}},
     "instructblip": {"image_token_index": 95},
     "instructblipvideo": {"video_token_index": 95},
     "janus": {"vq_config": {"num_embeddings": 8, "image_token_embed_dim": 32}},

@@ -183,7 +183,7 @@ def _counts_of_placeholders(model, picture):
         features = owner.get_image_features(**{k: v for k, v in picture.items() if k in takes})
         rows = sum(t[..., 0].numel() for t in tree_leaves(features.pooler_output))
         yield rows // SAMPLES
-    yield from (4, 16, 17, 64, 1)
+    yield from (4, 16, 17, 64, 1, 10)
 
 
 def _placeholder(config):
