@@ -39,6 +39,7 @@ def install() -> None:
     """Make the repairs once the script has imported the module, now or later."""
     _triggers.after_import(MODULE, _require_table)
     _triggers.after_import(MODULE, _restore_cache)
+    _triggers.after_import(MODULE, _keep_stream_contexts_uncompiled)
 
 
 def _restore_cache() -> None:
@@ -51,6 +52,21 @@ def _restore_cache() -> None:
     inductor: Any = sys.modules.get("torch._inductor.utils")
     if inductor and not hasattr(inductor.get_gpu_type, "cache_clear"):
         inductor.get_gpu_type = functools.cache(inductor.get_gpu_type)
+
+
+def _keep_stream_contexts_uncompiled() -> None:
+    """Keep Dynamo from compiling a method of torch_npu's `StreamContext` as a frame of its own.
+
+    It does that when code that it skips, such as FSDP's, enters a stream. The class is now also
+    `torch.cuda.StreamContext`, so Dynamo asks it for its stream before `__init__` has set one.
+    This can go when torch_npu has Dynamo skip these frames, as it does skip CUDA's:
+    https://github.com/Ascend/pytorch/blob/master/torch_npu/contrib/transfer_to_npu.py
+    """
+    from torch._dynamo.eval_frame import skip_code
+
+    context = sys.modules["torch_npu.npu.utils"].StreamContext
+    for method in (context.__init__, context.__enter__, context.__exit__):
+        skip_code(method.__code__)
 
 
 @functools.cache

@@ -138,7 +138,13 @@ def test_as_cuda_comes_with_torch_and_leaves_compile_working():
         assert "transformers.trainer" not in sys.modules
         assert not accelerate.utils.is_cuda_available()
         assert torch.cuda.is_available() and torch.cuda.device_count() == 4
-        result = torch.compile(lambda x: x * 2 + 1)(torch.ones(3, device="cuda:1"))
+
+        @torch.compiler.disable(recursive=False)  # Dynamo skips FSDP's code in the same way.
+        def in_a_stream(x):
+            with torch.cuda.stream(torch.cuda.current_stream(1)):
+                return x * 2
+
+        result = torch.compile(lambda x: in_a_stream(x) + 1)(torch.ones(3, device="cuda:1"))
         print(result.device, result.sum().item())
     """
     result = run_python(script, config="{runtime: sim, as_cuda: true}")
