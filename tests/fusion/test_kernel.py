@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from npu_strategy import fusion
 from npu_strategy.fusion import tiled, vm
 from tests.fusion.graphs import assert_same, kernel_of
+from tests.support.versions import torchscript
 
 pytestmark = pytest.mark.no_device
 both_executors = pytest.mark.parametrize("executor", ["vm", "torch"])
@@ -135,7 +136,7 @@ class Wrapped(torch.nn.Module):
 @pytest.mark.parametrize(
     "trace",
     [
-        lambda module: torch.jit.trace(module, X, check_trace=False),
+        lambda module: torchscript().trace(module, X, check_trace=False),
         lambda module: make_fx(module)(X),
         lambda module: torch.export.export(module, (X,), strict=False).module(),
     ],

@@ -68,7 +68,8 @@ def test_binary_operators_on_all_pairs(name, executor):
     assert_same(result, expected, rtol=2e-7, atol=0)
 
 
-@pytest.mark.parametrize("exponent", [2, 3, 0.5, -0.5, -1, 0, 1.7])
+# Each is exact in float32, since a kernel rounds its exponent to that and torch need not.
+@pytest.mark.parametrize("exponent", [2, 3, 0.5, -0.5, -1, 0, 1.75])
 def test_constant_powers(exponent):
     x = torch.randn(100)
     assert_same(run(lambda k, x: k.pow(x, exponent), x), x**exponent, rtol=3e-7, atol=0)

@@ -25,6 +25,7 @@ from tests.optimize.support import (
     tokens,
     worst_error,
 )
+from tests.support.versions import torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 
@@ -187,7 +188,7 @@ def test_the_names_that_stored_models_hold():
 def test_torchscript_compiles_the_models_own_code():
     model = nn.Sequential(nn.RMSNorm(4), nn.Linear(4, 8)).to("npu")
     expected = model(x := torch.randn(3, 4, device="npu"))
-    scripted = torch.jit.script(npu_strategy.optimize(model, loss_rows=2))
+    scripted = torchscript().script(npu_strategy.optimize(model, loss_rows=2))
     torch.testing.assert_close(scripted(x), expected)
 
 

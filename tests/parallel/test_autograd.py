@@ -23,7 +23,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from npu_strategy import DataParallel
 from tests.parallel.support import Lambda, assert_matches_cpu, devices_of
 from tests.support.ranks import launch
-from tests.support.versions import needs_torchs_pickling
+from tests.support.versions import needs_torchs_pickling, torchscript
 
 X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
 CASES = []
@@ -149,8 +149,8 @@ case(lambda self, x: torch.vmap(partial(torch.matmul, self.layer(x)))(self.head.
 case(lambda self, x: torch.func.grad(lambda h: self.head(h).sin().sum())(self.layer(x)))
 case(lambda self, x: torch.func.jvp(self.head, (h := self.layer(x),), (h * 2,)))
 case(lambda self, x: torch.autograd.functional.jacobian(self.head, self.layer(x), True))
-case(lambda self, x: torch.jit.script(squash)(self.layer(x)))
-case(lambda self, x: torch.jit.script(nn.Tanh())(self.layer(x)))
+case(lambda self, x: torchscript().script(squash)(self.layer(x)))
+case(lambda self, x: torchscript().script(nn.Tanh())(self.layer(x)))
 case(lambda self, x: self.head(torch.autograd.Variable(self.layer(x))))
 case(lambda self, x: torch.tensor(self.layer(x).tolist()) + torch.as_tensor(self.layer(x)).cpu())
 case(lambda self, x: torch.ops.aten.mul(self.layer(x), 2))
@@ -282,7 +282,7 @@ def users_set_their_own_attributes(self, x):
 
 @case
 def a_module_is_traced(self, x):
-    return torch.jit.trace(self.layer, x, check_trace=False)(x[:7])
+    return torchscript().trace(self.layer, x, check_trace=False)(x[:7])
 
 
 case(lambda self, x: torch.where(condition=(h := self.layer(x)) > 0, input=h, other=h * h))

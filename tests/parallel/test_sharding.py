@@ -15,6 +15,7 @@ from npu_strategy import DataParallel
 from npu_strategy.parallel import sharding
 from npu_strategy.parallel.split import is_sharded
 from tests.parallel.support import DEVICES, devices_of, on_cpu
+from tests.support.versions import torchscript
 
 full = partial(pytest.param, marks=pytest.mark.full)
 
@@ -198,17 +199,17 @@ def test_an_optimizers_state_follows_its_weights_from_the_cpu(is_loaded):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_keeps_its_weights_whole_and_is_refused_sharded_ones():
     model, expected = Net(), Net()
-    model.body = torch.jit.script(model.body)
+    model.body = torchscript().script(model.body)
     optimizer = ADAMW(model.parameters())
     train(parallel := DataParallel(model, DEVICES, shard=True), optimizer)
     train(expected, ADAMW(expected.parameters()))
     assert_same(parallel, expected)
     x = torch.ones(2, 6, device="npu:0")
-    for convert in (torch.jit.script, partial(torch.jit.trace, example_inputs=x)):
+    for convert in (torchscript().script, partial(torchscript().trace, example_inputs=x)):
         with pytest.raises(RuntimeError, match="cannot give sharded weights to TorchScript"):
             convert(model.head)
     model.cpu()
-    torch.testing.assert_close(torch.jit.script(model.head)(x.cpu()), expected.head(x.cpu()))
+    torch.testing.assert_close(torchscript().script(model.head)(x.cpu()), expected.head(x.cpu()))
 
 
 def _assign(weight):

@@ -8,6 +8,7 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 from npu_strategy._patches import cuda_amp
 from tests.lightning.support import classifier, loader, make_trainer
 from tests.support.ranks import launch
+from tests.support.versions import torchscript
 
 pytestmark = [
     pytest.mark.skipif(not cuda_amp.is_in_force(), reason="this machine has a CUDA device"),
@@ -119,8 +120,8 @@ def test_torchscript_still_compiles_what_is_patched():
     def statistics(x):
         return torch.batch_norm_stats(x, 1e-5)
 
-    assert torch.jit.script(double)(torch.ones(1)).item() == 2
-    assert torch.jit.script(statistics)(torch.ones(2, 1, device="npu:0"))[0].item() == 1
+    assert torchscript().script(double)(torch.ones(1)).item() == 2
+    assert torchscript().script(statistics)(torch.ones(2, 1, device="npu:0"))[0].item() == 1
 
 
 class OwnScaler(torch.cuda.amp.GradScaler):

@@ -139,9 +139,13 @@ def _run_job(directory, function, arguments, config, environments, grace):
 
 
 def _be_rank(stem, function, arguments, config, variables):
+    import torch
+
     import npu_strategy
 
     try:
+        # A rank stands for a new process. A CUDA build of torch would tell Lightning of the fork.
+        torch.cuda._is_in_bad_fork = lambda: False
         os.setpgid(0, 0)
         # Out of the server's process group, a rank would outlive an interrupted test run.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
