@@ -8,7 +8,7 @@
 namespace npu::core::ipc {
 namespace {
 
-// How c10::StorageImpl begins from torch 2.7 to 2.13 (c10/core/StorageImpl.h).
+// How c10::StorageImpl begins from torch 2.7 to 2.16 (c10/core/StorageImpl.h).
 struct Fields {
   void* virtual_table;
   uint64_t reference_counts;
@@ -19,9 +19,9 @@ struct Fields {
   uint8_t size_is_symbolic;
   uint8_t resizable;
   uint8_t received_cuda;
-  uint8_t has_mutable_access_check;
-  uint8_t throws_on_mutable_access;
-  uint8_t throws_on_any_access;
+  // These flags turn on torch's checks of an access. The one that refuses any access is the third
+  // in torch 2.13 and the fourth in 2.16, and it is heeded before the others.
+  std::array<uint8_t, 4> access_checks;
 };
 
 Fields& fields_of(const TorchStorage& storage) {
@@ -48,10 +48,6 @@ void swap_memory(const TorchStorage& first, const TorchStorage& second) {
   std::swap(one.resizable, other.resizable);
 }
 
-void forbid_access(const TorchStorage& storage) {
-  Fields& fields = fields_of(storage);
-  fields.throws_on_any_access = 1;
-  fields.has_mutable_access_check = 1;
-}
+void forbid_access(const TorchStorage& storage) { fields_of(storage).access_checks.fill(1); }
 
 }  // namespace npu::core::ipc
