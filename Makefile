@@ -26,12 +26,21 @@ side_by_side = log=$$(mktemp); ($(2)) >$$log 2>&1 & \
 # Other releases of torch-npu. Each gets a conda environment, with this package installed in it.
 RELEASES := 2.7.1.post11 2.10.0.post7 2.14.0
 SITE_RELEASE := 2.10.0.post7
-release = PATH="$(VENV)/torch-npu-$(1)/bin:$$PATH"
+# Runs a command in one of the other environments, all of which live inside .venv.
+inside = PATH="$(VENV)/$(1)/bin:$$PATH"
+release = $(call inside,torch-npu-$(1))
+# Installs this package in one of them. setuptools never removes a file from its copy of the package,
+# so that copy is made anew. Each has a build directory of its own, since it may have its own compiler.
+define install_inside
+	rm -rf build/$(1)/lib.*
+	printf '[build]\nbuild_base = build/$(1)\n' > .venv/$(1)/setup.cfg
+	$(call inside,$(1)) DIST_EXTRA_CONFIG=.venv/$(1)/setup.cfg pip install --quiet --no-build-isolation --no-deps .
+endef
 
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-full test-releases release-check lint format native clean
-.PHONY: site-release full-built-in full-vendor full-site-release
+.PHONY: test-aarch64 test-newest-torch newest-torch site-release full-built-in full-vendor full-site-release
 
 demo: native
 	NPU_STRATEGY_CONFIG=sim python examples/digits.py
@@ -56,17 +65,25 @@ full-site-release:
 	$(call release,$(SITE_RELEASE)) pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
 	$(call release,$(SITE_RELEASE)) $(SMOKE)
 
+test-aarch64: .venv/aarch64/.installed
+	.ci/aarch64_tests "$(VENV)/aarch64" $(TESTS)
+
 test-releases: $(RELEASES:%=test-release-%)
 
-# setuptools never removes a file from its copy of the package, so that copy is made anew. Each
-# environment has a build directory of its own, since it may have a compiler of its own.
 test-release-%: .venv/torch-npu-%/.installed
-	rm -rf build/$*/lib.*
-	printf '[build]\nbuild_base = build/$*\n' > $(<D)/setup.cfg
-	$(call release,$*) DIST_EXTRA_CONFIG=$(<D)/setup.cfg pip install --quiet --no-build-isolation --no-deps .
+	$(call install_inside,torch-npu-$*)
 	$(call release,$*) $(PYTEST) -m 'not (no_device or release)' $(TESTS)
 
-release-check: native .venv/torch-npu/.installed test-releases
+# The built-in lane on the torch that `pip install .` fetches today.
+test-newest-torch: newest-torch
+	$(call inside,newest-torch) $(PYTEST) $(TESTS)
+
+newest-torch: .venv/newest-torch/.installed
+	.venv/newest-torch/bin/pip install --quiet --upgrade torch
+	$(call install_inside,newest-torch)
+	@.venv/newest-torch/bin/pip list | grep '^torch '
+
+release-check: native .venv/torch-npu/.installed test-releases test-newest-torch test-aarch64
 	pytest -m release
 	$(call vendor,$(PYTEST) -m 'one_lane and not release')
 	$(call vendor,pytest -m 'release and not no_device')
@@ -107,4 +124,14 @@ clean:
 .PRECIOUS: .venv/torch-npu-%/.installed
 .venv/torch-npu-%/.installed: requirements-dev.txt | .venv/.installed
 	.ci/release_environment $* $(CURDIR)/$(@D)
+	touch $@
+
+.venv/newest-torch/.installed: requirements-dev.txt
+	$(PYTHON) -m venv $(@D)
+	sed -e '/^torch==/d' -e '/^# Linters/,$$d' $< > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet torch -r $(@D)/requirements.txt
+	touch $@
+
+.venv/aarch64/.installed: requirements-dev.txt .ci/aarch64_environment | .venv/.installed
+	.ci/aarch64_environment "$(VENV)/aarch64" $(shell grep -E '^(ninja|numpy|psutil|pydantic|pytest|pytest-timeout|PyYAML)==' $<)
 	touch $@

@@ -4,7 +4,8 @@ project(npu_strategy CXX)
 
 set(NPU_PACKAGE_DIR "${CMAKE_BINARY_DIR}/package" CACHE PATH "Where the libraries are written")
 option(NPU_PYTHON "Build the Python module" ON)
-set(NPU_SANITIZE "" CACHE STRING "Build npu_stress, and everything else, with this -fsanitize")
+option(NPU_STRESS "Build npu_stress, from the tests" OFF)
+set(NPU_SANITIZE "" CACHE STRING "Build everything with this -fsanitize")
 
 # Most of a file's compile time is the standard library's headers, so each library is compiled as one
 # unit. Names in anonymous namespaces must therefore differ between the files of a library.
@@ -49,7 +50,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${NPU_PACKAGE_DIR}/_lib")
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS cann/*.cpp core/*.cpp)
 add_library(npucore SHARED ${core_sources})
 
-if(NPU_SANITIZE)
+if(NPU_STRESS)
   add_executable(npu_stress ../tests/stress.cpp)
   target_link_libraries(npu_stress PRIVATE npucore npusim)
   set_target_properties(npu_stress PROPERTIES

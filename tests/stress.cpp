@@ -1,4 +1,4 @@
-// Drives the core and the simulator from many threads, for the sanitizers to watch.
+// Drives the core and the simulator from many threads, under the sanitizers and on aarch64.
 // Usage: npu_stress caching|direct|arena|plugin ROUNDS
 #include <algorithm>
 #include <array>
@@ -85,14 +85,22 @@ class Driver {
   size_t below(size_t end) { return random_() % end; }
   int any_device() { return static_cast<int>(below(kDevices)); }
 
-  void hand_over() {
+  // With pages of 64 KiB, the driver has no interprocess events.
+  core::Event::Kind any_event_kind(int device) {
     using Kind = core::Event::Kind;
+    const auto kind = static_cast<Kind>(below(4));
+    const bool missing =
+        kind == Kind::kInterprocess && !core::Event::interprocess_supported(device);
+    return missing ? Kind::kPlain : kind;
+  }
+
+  void hand_over() {
     const auto& [producer, consumer] = streams_[any_device()];
     const Buffer kept(consumer, kBytes);
     {
       const Buffer passing(producer, kBytes + (below(8) == 0 ? size_t{2} << 20 : below(9000)));
       upload(producer, passing.address, value_);
-      core::Event event(producer.device, static_cast<Kind>(below(4)));
+      core::Event event(producer.device, any_event_kind(producer.device));
       event.record(producer);
       event.block(consumer);
       consumer.copy(kept.address, passing.address, kBytes, cann::kDeviceToDevice);

@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.full, pytest.mark.no_device]
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_the_stress_run_is_clean(sanitizers):
     directory = ROOT / "build" / f"stress-{sanitizers.partition(',')[0]}"
-    options = ["-GNinja", "-DNPU_PYTHON=OFF", f"-DNPU_SANITIZE={sanitizers}"]
+    options = ["-GNinja", "-DNPU_PYTHON=OFF", "-DNPU_STRESS=ON", f"-DNPU_SANITIZE={sanitizers}"]
     run("cmake", "-S", ROOT / "csrc", "-B", directory, *options, config=None)
     run("cmake", "--build", directory, "--target", "npu_stress", config=None, timeout=1000)
 

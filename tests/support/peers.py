@@ -16,7 +16,9 @@ from pathlib import Path
 import npu_strategy
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["pytest", "npu_strategy.data", __name__])
+context.set_forkserver_preload(
+    ["pytest", "npu_strategy._sim.libraries", "npu_strategy.data", __name__]
+)
 
 #: In a peer: what it keeps between calls.
 kept = {}
