@@ -149,6 +149,10 @@ def _push_hooks(stock: Stock, pack: Callable[..., Any], unpack: Callable[..., An
         x.wants_grad = packed.requires_grad
         return x
 
+    # From torch 2.16, selective checkpointing tells its own hooks from a user's by attributes of
+    # `pack`. The dict is shared and not copied, since torch deletes one of them afterwards.
+    if getattr(pack, "_checkpoint_internal", False):
+        pack_pieces.__dict__ = vars(pack)
     stock(pack_pieces, unpack_pieces)
 
 

@@ -439,7 +439,21 @@ def test_changing_a_checkpoints_input_is_an_error_as_on_one_device(reentrant):
 def selectively(function, *args):
     save = [torch.ops.aten.addmm.default]
     contexts = partial(checkpointing.create_selective_checkpoint_contexts, save)
-    return checkpoint(function, *args, use_reentrant=False, context_fn=contexts)
+    # torch 2.16 must be told whether hooks around the region see what the policy saves.
+    told = {"respect_saved_tensors_hooks"} & inspect.signature(checkpoint).parameters.keys()
+    options = dict.fromkeys(told, False)
+    return checkpoint(function, *args, use_reentrant=False, context_fn=contexts, **options)
+
+
+def test_selective_checkpointing_needs_no_option_without_a_users_hooks():
+    save = partial(
+        checkpointing.create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default]
+    )
+
+    def forward(self, x):
+        return checkpoint(self.layer, x, use_reentrant=False, context_fn=save)
+
+    assert_matches_cpu(Lambda(forward), X.clone())
 
 
 KINDS = ["reentrant", "non-reentrant"]

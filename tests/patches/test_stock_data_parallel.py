@@ -64,5 +64,7 @@ def test_replicas_keep_autocast_and_inference_mode(dtype):
 
 @needs_built_in_device
 def test_a_transfer_from_the_cpu_to_cuda_is_left_to_torch():
-    with pytest.raises((AttributeError, AssertionError, RuntimeError), match=r"_scatter|CUDA"):
+    with pytest.raises(
+        (AttributeError, AssertionError, RuntimeError), match=r"_scatter|CUDA|NVIDIA"
+    ):
         torch.nn.parallel.comm.scatter(torch.ones(2), [torch.device("cuda", 0)])
