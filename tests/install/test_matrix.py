@@ -1,13 +1,12 @@
 """Installs as users do, dependencies and build isolation included. It downloads several GB."""
 
 import re
-import shutil
 import sys
 from importlib import metadata
 
 import pytest
 
-from tests.install.support import Environment, make_sdist, make_wheel
+from tests.install.support import make_sdist
 from tests.support.process import ROOT, last_json, run
 
 pytestmark = [pytest.mark.release, pytest.mark.no_device, pytest.mark.timeout(3600)]
@@ -17,17 +16,6 @@ FRAMEWORK_TESTS = (
     *("accelerate", "config", "lightning", "patches", "released", "data/test_frameworks.py"),
     *(f"distributed/test_{name}.py" for name in ("fabric", "features", "trainer")),
 )
-
-
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    return make_wheel(tmp_path_factory.mktemp("wheel"))
-
-
-@pytest.fixture
-def environment(tmp_path):
-    yield Environment(tmp_path / "environment")
-    shutil.rmtree(tmp_path / "environment")
 
 
 def test_from_the_sdist(environment, tmp_path):
