@@ -5,6 +5,7 @@ a store of its own, and the simulator's HCCL acts as if each peer held what it h
 """
 
 import os
+import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
 from urllib.parse import parse_qsl, urlparse
@@ -16,6 +17,9 @@ from npu_strategy._applier import Patch, Stock, Table
 from npu_strategy._sim.preflight.full_size import facts
 
 _ONLY_RANK_0 = "only rank 0 runs. Run preflight without that option, on a smaller model."
+# The rank and the size that each Gloo backend was asked for. From torch 2.16, a group can tell
+# them only once it has its backend.
+_asked: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
@@ -46,15 +50,17 @@ def _gloo_of_one(
 ) -> None:
     """Gloo would wait for its peers. `_register_backend` then puts another in its place."""
     stock(group, store, 0, 1, *args, **kwargs)
+    if size > 1:
+        _asked[group] = rank, size
 
 
 def _register_backend(
     stock: Stock, group: dist.ProcessGroup, device: Any, kind: Any, backend: Any = None
 ) -> None:
-    if isinstance(backend, dist.ProcessGroupGloo) and group.size() > 1:
+    if isinstance(backend, dist.ProcessGroupGloo) and backend in _asked:
         # Newer releases of torch refuse its constructor.
         create = getattr(FakeProcessGroup, "_create_internal", FakeProcessGroup)
-        backend = create(group.rank(), group.size())
+        backend = create(*_asked[backend])
     stock(group, device, kind, backend)
 
 
