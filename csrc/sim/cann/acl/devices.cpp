@@ -83,7 +83,8 @@ NPU_SIM_EXPORT AclStatus aclrtDeviceGetUuid(int32_t index, std::array<char, 16>*
   return acl_entry(__func__, [&](Runtime& runtime) {
     require_pointer(uuid, "uuid");
     const int physical_id = runtime.device(index).physical_id;
-    *uuid = {"simulated NPU"};
+    constexpr std::array<char, 16> kPrefix{{"simulated NPU"}};
+    *uuid = kPrefix;
     uuid->back() = static_cast<char>(physical_id);
   });
 }
