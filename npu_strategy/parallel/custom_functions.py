@@ -1,4 +1,4 @@
-"""Says whether a custom `autograd.Function` may be given split tensors.
+"""Says whether a custom `autograd.Function` may be given split tensors, and guards what it gets.
 
 Gathering its arguments is always right. Leaving them split is right too if its code calls only
 torch, since every such call then meets a rule or is gathered, as in the rest of a step. Native code
@@ -7,6 +7,7 @@ that got a split tensor would raise an error. So the choice never changes a resu
 
 import dis
 import functools
+import inspect
 import math
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from npu_strategy.parallel.split import Wrapper, is_sharded
+from npu_strategy.parallel.split import Gathered, Wrapper, is_sharded, is_weight
+from npu_strategy.parallel.torch_internals import base_of
 
 # The packages whose custom functions call nothing but torch on an NPU.
 _ONLY_TORCH_CALLS = ("torch.", "transformers.models.")
@@ -22,6 +24,8 @@ _MODULES = ("torch", "torch.nn.functional", "torch_npu", math.__name__)
 _BUILT_INS = "abs all any bool enumerate float int isinstance len list max min range sum tuple zip"
 # Through these attributes, code may reach native code that torch does not show to a step.
 _WAYS_AROUND = {"Tensor", "apply", "classes", "contrib", "distributed", "jit", "library", "utils"}
+# A function that calls this returns its very argument, which a wrapper for autograd would not be.
+_WRITES_IN_PLACE = "mark_dirty"
 _VALUES = (bool, int, float, str, torch.dtype, type(None))
 
 
@@ -31,6 +35,38 @@ def may_stay_split(cls: type, args: tuple[Any, ...]) -> bool:
     if cls.__module__.startswith(_ONLY_TORCH_CALLS) or any(map(callable, args)):
         return True
     return all(map(_is_plain_argument, args)) and _calls_only_torch(cls)
+
+
+def refuse_lost_gradients(cls: Any, args: tuple[Any, ...]) -> None:
+    """Raise if a function may assign `grad` of a sharded weight, of which it gets only a copy."""
+    if any(map(is_weight, args)) and _assigns_grad(cls):
+        raise RuntimeError(
+            f"npu_dp_sharded: {cls.__name__}.backward assigns a tensor's `grad`. It is given a "
+            "gathered copy of a sharded weight, whose `grad` would be lost. Return the gradient "
+            "from `backward` instead, or do not shard the weights."
+        )
+
+
+@functools.lru_cache(256)
+def _assigns_grad(cls: Any) -> bool:
+    """Say whether the code of a function's backward pass assigns to an attribute named `grad`."""
+    backward = inspect.unwrap(cls.backward)
+    code = dis.get_instructions(backward) if type(backward) is FunctionType else ()
+    return any((each.opname, each.argval) == ("STORE_ATTR", "grad") for each in code)
+
+
+def note_view_of_argument(output: Tensor, args: tuple[Any, ...]) -> None:
+    """Mark a split output that is a view of an argument, as gradient reversal's is.
+
+    A write to either would bypass the function's backward, which torch refuses. The mark makes
+    such a write gather both, so that torch judges it as on one device.
+    """
+    if not isinstance(output, Wrapper) or isinstance(output, Gathered) or is_sharded(output):
+        return
+    if output.shared_data is None or (base_of(output) is base_of(output.pieces[0]) is None):
+        return
+    sharers = (x for x in args if isinstance(x, Wrapper) and x.shared_data is output.shared_data)
+    output.viewed_argument = next(sharers, None)
 
 
 def _is_plain_argument(value: Any) -> bool:
@@ -64,6 +100,8 @@ def _names_only_torch(function: Any) -> bool:
 def _is_plain_code(code: CodeType, names: dict[str, Any]) -> bool:
     """Say whether code and all that is nested in it, such as a comprehension, names only torch."""
     if any(name in _WAYS_AROUND or name.startswith("_") for name in code.co_names):
+        return False
+    if _WRITES_IN_PLACE in code.co_names:
         return False
     for instruction in dis.get_instructions(code):
         if instruction.opname.startswith("IMPORT"):

@@ -55,10 +55,12 @@ def _apply(stock: Stock, cls: Any, *args: Any, **kwargs: Any) -> Any:
     if step is None and not any(isinstance(t, Wrapper) for t in tensors_in((args, kwargs))):
         return stock(cls, *args, **kwargs)
     step = step or Step()
+    callers_own = args
     stays_split = custom_functions.may_stay_split(cls, (*args, *kwargs.values()))
     if any(map(callable, args)):  # It runs model code, as every kind of checkpointing does.
         step.placement.expect_recomputation()
     if not stays_split:
+        custom_functions.refuse_lost_gradients(cls, args)
         step.gathering(f"{cls.__name__}.apply", tensors_in((args, kwargs)))
         args, kwargs = map_tensors(make_whole, (args, kwargs))
     for x in args:
@@ -72,14 +74,20 @@ def _apply(stock: Stock, cls: Any, *args: Any, **kwargs: Any) -> Any:
     with DisableTorchFunction():
         tracked = [x for x in returned if isinstance(x, Tensor) and x.grad_fn is not None]
         for x in tracked:
+            if not any(x is given for given in inputs):
+                custom_functions.note_view_of_argument(x, args)
             _follow_own_node(x)
         if tracked and isinstance(node := tracked[0].grad_fn, torch_internals.node_class_of(cls)):
             is_split = [isinstance(x, Wrapper) for x in inputs]
             node.apply = functools.partial(_backward, weakref.ref(node), step, resume, is_split)
-    for x, given in zip(args, inputs, strict=True):
-        if given is not x and any(given is output for output in tracked):  # It was marked dirty.
-            step.on_first_device(Tensor.copy_, (x, given), {}, True)
-    return outputs
+    # Autograd returns an argument itself only if it was marked dirty.
+    dirty = {}
+    for own, x, given in zip(callers_own, args, inputs, strict=True):
+        if isinstance(own, Wrapper) and any(given is output for output in returned):
+            dirty[id(given)] = own
+            if given is not x:
+                step.on_first_device(Tensor.copy_, (x, given), {}, True)
+    return map_tensors(lambda x: dirty.get(id(x), x), outputs) if dirty else outputs
 
 
 def _follow_own_node(x: Any) -> None:

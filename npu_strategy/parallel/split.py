@@ -95,6 +95,8 @@ class Wrapper(Tensor):
     """The wrapper that autograd would take this to be a view of. That one is no view itself."""
     view_parent: "Wrapper | None" = None
     """For a view that needs a gradient, the wrapper that it was taken from, which may be a view."""
+    viewed_argument: "Wrapper | None" = None
+    """For a custom function's output that is a view of one of its arguments, that argument."""
     version_group: int = 0
     """Aliases in one group have a version counter in common. `.data` starts a new group."""
     is_used: bool = False
@@ -444,7 +446,11 @@ def track_pieces(whole: Tensor, pieces: Sequence[Tensor], cut: Cut) -> None:
 def _become_window(x: Any, data: Tensor) -> None:
     """Turn `x` into a `Gathered` whose whole lies in `data`, the gathered memory of its root."""
     resolve(x)
-    if x.view_base is None:
+    viewed = x.viewed_argument
+    if isinstance(viewed, Gathered) and torch_internals.is_alias(viewed.whole, data):
+        window = _window(viewed.whole.detach(), meta_of(x)).detach()  # It has the same counter.
+        whole = torch_internals.as_custom_functions_view(attach(window, x.pieces, x.cut))
+    elif x.view_base is None:
         window = _window(data, meta_of(x))
         own_counter = window.data if x.version_group else data_unlisted(window)
         whole = attach(own_counter, x.pieces, x.cut)

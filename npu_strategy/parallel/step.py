@@ -284,6 +284,8 @@ def _write(call: Call) -> Any:
     is_partial = x.view_base is not None and len(x.view_base.pieces) != len(x.pieces)
     if is_partial and any(t.requires_grad for t in tensors_in((call.args, call.kwargs))):
         raise Decline  # Either all of a tensor's pieces require a gradient, or none does.
+    if x.shared_data and any(m.viewed_argument is not None for m in x.shared_data.members()):
+        raise Decline  # torch must judge a write to memory that a custom function's view shows.
     found = call.rule.apply(call)
     if found is not None:  # An assignment to an index is made of other writes.
         note_write(x)

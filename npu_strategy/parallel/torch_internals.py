@@ -70,6 +70,16 @@ next_sequence_number = _find("torch:_C._autograd._get_sequence_nr")
 may_hook_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_is_enabled")
 forbid_hooks_on_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_disable")
 allow_hooks_on_saved_tensors = _find("torch:_C._autograd._saved_tensors_hooks_enable")
+_set_creation_meta = _find("torch:_C._autograd._set_creation_meta")
+_IN_CUSTOM_FUNCTION = _find("torch:_C._autograd.CreationMeta.IN_CUSTOM_FUNCTION")
+
+
+def as_custom_functions_view(tensor: Tensor) -> Tensor:
+    """Return a view that autograd guards against writes, as it does one from a custom function."""
+    view = tensor.view_as(tensor)
+    _set_creation_meta(view, _IN_CUSTOM_FUNCTION)
+    return view
+
 
 # torch/csrc/autograd/python_variable.cpp: tensors.
 TensorBase = _find("torch:_C.TensorBase")

@@ -136,6 +136,10 @@ case(lambda self, x: Reversed.apply(self.head.weight, 2) * self.layer(x)[:3])
 case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, 0)))
 case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, object())))
 case(lambda self, x: (h := self.layer(x), h[:, :2], Doubled.apply(h, print)))
+case(lambda self, x: (Doubled.apply(h := self.layer(x), 0).mul_(3), h))
+case(lambda self, x: (Doubled.apply(h := self.layer(x), print).mul_(3), h))
+case(lambda self, x: (Reversed.apply(h := self.layer(x), 2) * 2, h.mul_(2)))
+case(lambda self, x: (y := Reversed.apply(h := self.layer(x), 2), self.head(y), y[0], h[1]))
 case(lambda self, x: Recomputed.apply(self.head, self.layer(x), *self.parameters()))
 case(lambda self, x: SavesItsOutput.apply(torch.exp, self.layer(x)))
 case(lambda self, x: slope(SavesItsOutput.apply(torch.exp, h := self.layer(x))[0], h))
@@ -632,3 +636,47 @@ def test_a_custom_function_stays_split_if_it_can_reach_only_torch(function, fact
     places = []
     DataParallel(Lambda(forward))(torch.randn(8, 4))
     assert places == devices
+
+
+@pytest.mark.parametrize("other", [0, print])
+def test_a_function_that_writes_in_place_returns_its_very_argument(other):
+    def forward(self, x):
+        h = self.layer(x)
+        return Doubled.apply(h, other) is h
+
+    assert DataParallel(Lambda(forward))(X)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda h, view: F.relu(view, inplace=True),
+        lambda h, view: view[:, 1].zero_(),
+        lambda h, view: (view[0], view.add_(1)),
+        lambda h, view: h.mul_(2) + view,
+    ],
+    ids=["the view", "a slice of it", "after a gather", "the argument"],
+)
+def test_a_write_that_would_bypass_a_custom_backward_is_an_error_as_on_one_device(write):
+    model = Lambda(lambda self, x: write(h := self.layer(x), Reversed.apply(h, 2)))
+    for each in (model, DataParallel(copy.deepcopy(model))):
+        with pytest.raises(RuntimeError, match="view was created inside a custom Function"):
+            each(X)
+
+
+def test_a_function_that_assigns_a_sharded_weights_gradient_is_refused():
+    class Assigns(Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.x, ctx.weight = x, weight
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, gradient):
+            ctx.weight.grad = gradient.T @ ctx.x
+            return gradient @ ctx.weight, None
+
+    model = Lambda(lambda self, x: Assigns.apply(self.layer(x), self.head.weight))
+    with pytest.raises(RuntimeError, match=r"Assigns\.backward assigns a tensor's `grad`"):
+        DataParallel(copy.deepcopy(model), shard=True)(X)
+    assert_matches_cpu(model, X)

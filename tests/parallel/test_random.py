@@ -36,6 +36,30 @@ def blinding_mask():
     return (X[:, None, :, :1] * X[:, None, None, 1:, 1].abs() > -0.2).to(FIRST)
 
 
+def attend_and_reuse_the_mask(h, dtype):
+    mask = blinding_mask().to(dtype)
+    output = attend(h, mask)
+    mask.zero_()
+    return output
+
+
+def attend_and_write_to_the_query(h):
+    query = h[:, None] * 1
+    output = F.scaled_dot_product_attention(query, query, h[:, None], dropout_p=0.3)
+    query.zero_()
+    return output
+
+
+def attend_with_a_wider_mask(h):
+    """In half precision the mask would be infinite, and some queries would get zeros."""
+    return attend(h.half(), ~blinding_mask() * -1e9) == 0
+
+
+def in_two_layouts(h):
+    last = h[..., None].expand(-1, -1, -1, 2).permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return F.dropout(torch.cat([last[:3], last[3:].contiguous()]))
+
+
 STAY_SPLIT = {
     "dropout": F.dropout,
     "dropout in place": lambda h: F.dropout(h * 1, 0.2, inplace=True),
@@ -60,8 +84,13 @@ STAY_SPLIT = {
         *[h[:, None]] * 3, dropout_p=0.3
     ),
     "attention in half precision": attend_in_half_precision,
+    "attention whose mask is reused": partial(attend_and_reuse_the_mask, dtype=torch.bool),
+    "attention whose bias is reused": partial(attend_and_reuse_the_mask, dtype=torch.float32),
+    "attention whose query is reused": attend_and_write_to_the_query,
+    "attention with a wider mask": attend_with_a_wider_mask,
 }
 GATHERED = {
+    "dropout after joining two layouts": in_two_layouts,
     "attention without heads": lambda h: F.scaled_dot_product_attention(h, h, h, dropout_p=0.3),
     "alpha_dropout": partial(F.alpha_dropout, training=True),
     "bernoulli": lambda h: h * torch.bernoulli(h.sigmoid()),
@@ -116,6 +145,20 @@ def test_attention_stays_on_the_first_device_if_its_kernel_draws_another_mask(mo
     places = []
     assert_matches_one_npu(Lambda(forward))
     assert places[0] == [0]
+
+
+@pytest.mark.parametrize("name", ["a mask", "a learnt bias", "grouped queries"])
+def test_attention_works_on_a_few_scores_at_a_time(name, monkeypatch):
+    def scores(problem, query, *others):
+        sizes.add(query.shape[:2])
+        return stock(problem, query, *others)
+
+    stock, sizes = attention_dropout.Problem.scores, set()
+    monkeypatch.setattr(attention_dropout.Problem, "scores", scores)
+    monkeypatch.setattr(attention_dropout, "_MOST_AT_ONCE", 40)
+    function = STAY_SPLIT[f"attention with {name}"]
+    assert_matches_one_npu(Lambda(lambda self, x: function(self.layer(x))))
+    assert sizes == {(1, 1)}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

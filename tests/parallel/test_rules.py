@@ -150,6 +150,7 @@ PACKED = [
     (lambda x: (torch.cat([x[:2] * 2, x[2:]]), torch.cat([x[3:], x[:3]])), r(6, 2)),
     *((operator.getitem, r(6, 2), torch.tensor(i)) for i in ([1, 0, 0, 3, 2, 4, 5], [0, 2, 4, -1])),
     (torch.masked_scatter, r(6, 4), MASK, r(5, 5)),
+    (lambda x, mask: x[:, :0].masked_scatter(mask[:, :0], x), r(6, 4), MASK),
     (lambda x, rows: x.masked_scatter(torch.ones_like(x, dtype=torch.bool), rows), *[r(6, 2)] * 2),
     (Tensor.masked_scatter_, r(6, 4).detach(), FEW[:, None], r(2, 4)),
     *((assign, r(6, 4), FEW, value) for value in (r(4), r(2, 4), r(1, 4))),

@@ -15,6 +15,7 @@ therefore compares the two draws once, and where they differ the call runs on th
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ from npu_strategy.parallel.transfers import Cut, npu, scatter
 # The fused kernel needs no memory for the scores. Here the first device holds two numbers for each
 # while it draws, and the devices keep a byte for each until the backward pass.
 _MOST_SCORES = 2**28
+# A device needs about 20 bytes for each score that it is working on, so it takes no more at once.
+_MOST_AT_ONCE = 2**24
 _TRIAL_RATE, _TRIAL_QUERIES, _TRIAL_KEYS = 0.5, 33, 7
 
 Attend = Callable[[Tensor, Tensor, Tensor, float], Tensor]
@@ -71,10 +74,31 @@ class Problem:
 
     def statistics(self, query: Tensor, key: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Compute each query's highest score, and the sum that its softmax is divided by."""
-        with torch.no_grad(), torch.autocast("npu", enabled=False):
-            scores = self.scores(query, for_each_head(key, query), mask)
+
+        def side_by_side(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
+            scores = self.scores(query, key, mask)
             top = scores.amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).min)
-            return top, (scores - top).exp().sum(-1, keepdim=True)
+            return torch.cat([top, (scores - top).exp().sum(-1, keepdim=True)], -1)
+
+        with torch.no_grad(), torch.autocast("npu", enabled=False):
+            both = _in_parts(side_by_side, query, for_each_head(key, query), mask)
+        return both[..., :1], both[..., 1:]
+
+
+def _in_parts(function: Callable[..., Tensor], query: Tensor, key: Tensor, *others: Any) -> Tensor:
+    """Call `function` on a few samples or heads at a time, and join its results."""
+    batch, heads, queries, _ = query.shape
+    if batch * heads == 1 or batch * heads * queries * key.shape[2] <= _MOST_AT_ONCE:
+        return function(query, key, *others)
+    axis = -4 if batch > 1 else -3
+
+    def halves(tensor: Tensor | None) -> Sequence[Any]:
+        if tensor is None or tensor.ndim < -axis or tensor.shape[axis] == 1:
+            return tensor, tensor
+        return tensor.chunk(2, axis)
+
+    parts = zip(*map(halves, (query, key, *others)), strict=True)
+    return torch.cat([_in_parts(function, *part) for part in parts], axis)
 
 
 class _Attention(torch.autograd.Function):
@@ -130,6 +154,15 @@ def scaled_dot_product_attention(call: Call, given: dict[str, Any]) -> Any:
     problem = Problem(scale, given["dropout_p"], dtype, 0 if is_causal else None)
     columns = [use(x), *(call.placement.pieces(each, x.cut) for each in (key, value))]
     columns.append(place_mask(call, mask, x.cut))
+    # One device keeps no mask of the caller's for backward, so the caller may write to it. Nor do
+    # torch's plain products keep the query or the key. They add a mask without rounding it.
+    if mask is not None:
+        is_cast = mask.is_floating_point() and torch.is_autocast_enabled("npu")
+        copy = partial(Tensor.to, dtype=dtype if is_cast else mask.dtype, copy=True)
+        columns[3] = for_each_piece(x.cut, copy, [columns[3]])
+    fused &= dtype != torch.float32 or not (query.shape[3] % 4 or value.shape[3] % 4)
+    if not fused:
+        columns[:3] = [for_each_piece(x.cut, Tensor.clone, [column]) for column in columns[:3]]
     return layouts.in_order(attend(problem, x.cut, columns, fused), x.cut, [0, 1, 2, 3])
 
 
@@ -159,11 +192,8 @@ def attend(problem: Problem, cut: Cut, columns: Sequence[Sequence[Any]], fused: 
 
     def on_a_piece(query: Tensor, key: Tensor, value: Tensor, mask: Any, own: Tensor) -> Any:
         key, value = for_each_head(key, query), for_each_head(value, query)
-        operands = [
-            each.to(problem.dtype) if each is not None and each.is_floating_point() else each
-            for each in (query, key, value, mask)
-        ]
-        return _Attention.apply(problem, *operands, own)  # type: ignore[no-untyped-call]
+        operands = [each.to(problem.dtype) for each in (query, key, value)]
+        return _in_parts(partial(_Attention.apply, problem), *operands, mask, own)
 
     return for_each_piece(cut, on_a_piece, [*columns, kept])
 
@@ -174,9 +204,10 @@ def _draw(
     """Return where attention keeps its weights. CANN rounds the rate to the dtype that it gets."""
     if fused:
         rate = 1 - torch.tensor(1 - rate, dtype=torch.float32, device="cpu").item()
-    ones = torch.ones(shape, dtype=dtype if fused else torch.float32, device=device)
+    else:
+        dtype = torch.float32
     with torch.get_device_module("npu").device(device):
-        return functional.dropout(ones, rate) != 0
+        return functional.dropout(torch.ones(shape, dtype=dtype, device=device), rate) != 0
 
 
 def require_plain(shapes: Sequence[Sequence[int]], rate: float) -> None:

@@ -28,13 +28,14 @@ def follow_one_another(tensors: Sequence[Tensor], axis: int) -> bool:
         return False
     if any((cut.devices, cut.axis, cut.blocks) != (cuts[0].devices, axis, 1) for cut in cuts):
         return False
-    # Each device's result must have one dtype and shape, and need a gradient if any does.
+    # Each device's result must have one dtype, shape and layout, and need a gradient if any does.
     forms = {
         (x.dtype, x.shape[:axis], x.shape[axis + 1 :], x.pieces[0].requires_grad)  # type: ignore[attr-defined]
         for x in tensors
     }
+    orders = {tuple(layouts.order_of(x)) for x in tensors}
     ranks = [rank for cut in cuts for rank in cut.ranks]
-    return len(forms) == 1 and ranks == sorted(ranks)
+    return len(forms) == len(orders) == 1 and ranks == sorted(ranks)
 
 
 def joined(tensors: Sequence[Split], axis: int) -> Split:
@@ -105,7 +106,8 @@ def masked_scatter(call: Call) -> Any:
     """
     x, given = call.input, call.bind("input mask source")
     mask, source = given["mask"], given["source"]
-    is_plain = mask.dtype == torch.bool and source.dtype == x.dtype and source.numel() > 0
+    is_plain = mask.dtype == torch.bool and source.dtype == x.dtype
+    is_plain &= 0 not in (*source.shape, *x.shape)
     if (
         not is_plain
         or x.cut.axis != 0
