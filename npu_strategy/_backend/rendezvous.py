@@ -4,11 +4,25 @@ import logging
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 _log = logging.getLogger("npu_strategy")
 #: The seconds between two reports of the ranks that are late.
 PATIENCE = 15.0
+
+
+def wait_for_rank_0(store: Any, has_answered: Callable[[], object]) -> None:
+    """Wait for as long as the store allows. Its own way of waiting would not heed Ctrl-C."""
+    began = time.monotonic()
+    while not has_answered():
+        waited = time.monotonic() - began
+        if waited > store.timeout.total_seconds():
+            raise TimeoutError(
+                f"The ranks did not meet within {store.timeout}. Rank 0 names those that are late."
+            )
+        # The pauses grow, so that the ranks of a large job do not keep the store busy.
+        time.sleep(min(0.005 + waited / 4, 0.5))
 
 
 def fresh_store(store: Any, rank: int, size: int) -> Any:
@@ -20,6 +34,7 @@ def fresh_store(store: Any, rank: int, size: int) -> Any:
     name = prefix = uuid.uuid4().hex
     if rank > 0:
         store.set(f"npu/asks/{rank}", name)
+        wait_for_rank_0(store, lambda: store.check([f"npu/answer/{name}"]))
         prefix = store.get(f"npu/answer/{name}").decode()
         store.set(f"{prefix}/confirms/{rank}", "")
     pending = set(range(1, size)) if rank == 0 else set()

@@ -1,8 +1,9 @@
 """Has the ranks of several hosts compare their set-ups and try their network, before HCCL starts.
 
 HCCL itself finds a mismatch only at its connect timeout, or reports it as a bare code. There are
-two exchanges with rank 0. In the first it learns the set-ups, and answers with where it listens.
-In the second it learns what each rank has found wrong, and answers with the verdict.
+three exchanges with rank 0. In the first it learns the set-ups, and answers with where it listens.
+In the second it learns what each rank has found wrong. If our default network is at fault, it
+answers with where HCCL would listen if left alone. In the third it gives the verdict.
 """
 
 import logging
@@ -17,6 +18,8 @@ from npu_strategy._runtime.setups import Fault, Setup
 from npu_strategy.errors import ConfigError
 
 _log = logging.getLogger("npu_strategy")
+
+_ADDRESS = "HCCL_IF_IP"
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,7 @@ def require(roll_call: RollCall, device: int) -> None:
         require_fitting_table(roll_call.size, rank.table)
         return
     finally:
-        if rank.listener:
-            rank.listener.close()
+        rank.stop_listening()
     if verdict:
         roll_call.fail(verdict)
 
@@ -73,15 +75,30 @@ class _Rank:
         self.own = setups.describe(device, self.table)
         self.all: list[Setup] = []
         self.listener: socket.socket | None = None
+        #: Whether our default is another address than the one that HCCL would pick.
+        self.is_redirected = False
+        #: By rank, what was found wrong at the first try. Only rank 0 has it.
+        self.found: list[list[Fault]] = []
 
     def agree(self) -> list[str]:
         """Return the lines of the error that every rank must raise, or none."""
-        root = Root(**self.roll_call.exchange("setups", asdict(self.own), self._open))
+        exchange = self.roll_call.exchange
+        root = Root(**exchange("setups", asdict(self.own), self._open))
         faults = list(self._own_faults(root))
-        verdict: list[str] = self.roll_call.exchange(
-            "faults", faults, self._judge, is_last=True, meanwhile=self._accept
+        note = {"faults": faults, "is_redirected": self.is_redirected}
+        if second_root := exchange("faults", note, self._reopen, meanwhile=self._accept):
+            distributed.remove_hccl_default(_ADDRESS)
+            faults = list(self._own_faults(Root(**second_root)))
+        verdict: list[str] = exchange(
+            "verdict", faults, self._judge, is_last=True, meanwhile=self._accept
         )
         return verdict
+
+    def stop_listening(self) -> None:
+        if self.listener:
+            self._accept()
+            self.listener.close()
+            self.listener = None
 
     def _open(self, notes: list[dict[str, Any]]) -> dict[str, Any]:
         """Choose the root's address, and listen on it if any rank is on another host."""
@@ -91,22 +108,37 @@ class _Rank:
         is_asked_for = any(setup.warn_only is not None for setup in self.all)
         if is_asked_for and not network.is_chosen():
             self._take(default_for_root(self.all))
+        # If the root's address is HCCL's own guess, then the others' may as well be.
+        return asdict(self._listen(sets_default=is_asked_for and network.setting() is not None))
+
+    def _reopen(self, notes: list[dict[str, Any]]) -> dict[str, Any] | None:
+        """Listen where HCCL would if left alone, in case our default has broken a working job.
+
+        A firewall may let only the launcher's port through on the network of the master's name.
+        """
+        self.found = [[Fault(*fault) for fault in note["faults"]] for note in notes]
+        has_failed = any(fault.check == "network" for own in self.found for fault in own)
+        if not has_failed or not any(note["is_redirected"] for note in notes):
+            return None
+        _log.info("The route to the master does not carry HCCL, so HCCL's own choice is tried.")
+        self.stop_listening()
+        distributed.remove_hccl_default(_ADDRESS)
+        return asdict(self._listen(sets_default=False))
+
+    def _listen(self, *, sets_default: bool) -> Root:
         try:
             own = network.pick()
-            if any(setup.network != self.own.network for setup in self.all):
-                self.listener = network.listen(own, self.own.device)
-        except (ConfigError, OSError):  # `_own_faults` reports a setting that fits no interface.
-            return asdict(Root(self.own.host, self.own.network))
-        # If the root's address is HCCL's own guess, then the others' may as well be.
-        sets_default = is_asked_for and network.setting() is not None
+        except ConfigError:  # `_own_faults` reports a setting that fits no interface.
+            return Root(self.own.host, self.own.network)
+        if any(setup.network != self.own.network for setup in self.all):
+            self.listener = network.listen(own, self.own.device)
         port = self.listener.getsockname()[1] if self.listener else None
-        return asdict(
-            Root(self.own.host, self.own.network, sets_default, own.name, own.address, port)
-        )
+        return Root(self.own.host, self.own.network, sets_default, own.name, own.address, port)
 
     def _take(self, interface: network.Interface | None) -> None:
         if interface:
-            distributed.add_hccl_default("HCCL_IF_IP", interface.address)
+            self.is_redirected = interface != network.pick()
+            distributed.add_hccl_default(_ADDRESS, interface.address)
             _log.info("Rank %d reaches the other hosts by %s.", self.roll_call.rank, interface)
 
     def _accept(self) -> None:
@@ -132,10 +164,9 @@ class _Rank:
 
     def _judge(self, notes: list[list[list[str]]]) -> list[str]:
         """Log the faults that may only warn, and return the others with the way round them."""
-        if self.listener:  # HCCL may need the port as soon as the verdict is out.
-            self._accept()
-            self.listener.close()
-        found = [[Fault(*fault) for fault in note] for note in notes]
+        self.stop_listening()  # HCCL may need the port as soon as the verdict is out.
+        # If both tries have failed, then the first has used the network that the user knows.
+        found = self.found if any(notes) else []
         faults = [*setups.merge(found, self.all), *setups.compare(self.all, self.table)]
         lists = [setup.warn_only for setup in self.all if setup.warn_only is not None]
         lenient = {check for checks in lists for check in checks}

@@ -52,6 +52,14 @@ def add_hccl_default(name: str, value: str) -> None:
     os.environ.update({name: value, _DEFAULTS: json.dumps(ours)})
 
 
+def remove_hccl_default(name: str) -> None:
+    """Remove one variable, if it is a default of ours and not the user's choice."""
+    ours = json.loads(os.environ.get(_DEFAULTS, "{}"))
+    if name in ours:
+        del ours[name], os.environ[name]
+        os.environ[_DEFAULTS] = json.dumps(ours)
+
+
 def announce_group(*, one_host: bool, device: int) -> None:
     """Note that the next process group is the framework's own, which uses HCCL."""
     global _announced

@@ -15,7 +15,7 @@ from typing import Any
 
 from npu_strategy.errors import ConfigError
 
-_BASE_PORT = 60000  # HCCL's
+_DEFAULT_PORTS = range(60000, 60032)  # HCCL's root takes the first of these that is free.
 # This is long enough for the kernel to send a lost request three more times.
 _CONNECT_SECONDS = 8.0
 
@@ -103,24 +103,35 @@ def _plain(address: str) -> str:
 
 
 def _matches(interface: str, pattern: str) -> bool:
-    """HCCL's pattern lists prefixes, or whole names after "=". A "^" before either negates it."""
+    """HCCL's pattern lists prefixes, or whole names after "=". A "^" before either negates it.
+
+    HCCL compares a whole name only as far as the interface's own goes, so "=eth10" fits eth1 too.
+    """
     names = pattern.removeprefix("^")
     listed = tuple(names.removeprefix("=").split(","))
-    found = interface in listed if names.startswith("=") else interface.startswith(listed)
+    if names.startswith("="):
+        found = any(name.startswith(interface) for name in listed)
+    else:
+        found = interface.startswith(listed)
     return found != pattern.startswith("^")
 
 
 def route_to(host: str) -> Interface | None:
-    """Return this host's end of its IPv4 route to `host`, unless there is none but loopback."""
+    """Return this host's end of its route to `host`, unless there is none but loopback.
+
+    Like HCCL, this prefers IPv4.
+    """
     try:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 1))  # For UDP this looks up the route, and sends nothing.
-            address: str = probe.getsockname()[0]
+        targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     except (OSError, UnicodeError):
         return None
-    if ipaddress.ip_address(address).is_loopback:
-        return None
-    return next((each for each in interfaces() if each.address == address), None)
+    for family, *_, target in sorted(targets, key=lambda target: target[0] != socket.AF_INET):
+        with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(target)  # For UDP this looks up the route, and sends nothing.
+            address: str = probe.getsockname()[0]
+            if not ipaddress.ip_address(address).is_loopback:
+                return next((each for each in interfaces() if each.address == address), None)
+    return None
 
 
 def route_to_master() -> Interface | None:
@@ -128,21 +139,29 @@ def route_to_master() -> Interface | None:
     return route_to(master) if master else None
 
 
-def listen(own: Interface, device: int) -> socket.socket:
-    """Listen as HCCL's root on that device would, on one of its ports, which a firewall allows."""
+def listen(own: Interface, device: int) -> socket.socket | None:
+    """Listen as HCCL's root on that device would, or return None if all its ports are busy.
+
+    Any other port would prove nothing, since a firewall may allow only HCCL's.
+    """
     for port in _hccl_ports(device):
         with contextlib.suppress(OSError, OverflowError):
             return _listen_on(own, port)
-    return _listen_on(own, 0)
+    return None
 
 
 def _hccl_ports(device: int) -> Iterator[int]:
-    if ranges := os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE"):
+    ranges = os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE")
+    base = os.environ.get("HCCL_IF_BASE_PORT", "")
+    if ranges == "auto":
+        yield 0
+    elif ranges:
         for first, last in re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", ranges):
             yield from range(int(first), int(last or first) + 1)
+    elif base.isdecimal():
+        yield int(base) + device
     else:
-        base = os.environ.get("HCCL_IF_BASE_PORT", "")
-        yield (int(base) if base.isdecimal() else _BASE_PORT) + device
+        yield from _DEFAULT_PORTS
 
 
 def _listen_on(own: Interface, port: int) -> socket.socket:

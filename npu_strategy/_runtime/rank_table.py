@@ -54,39 +54,61 @@ def read() -> RankTable | None:
     if path.is_symlink():
         raise UnusableError(f"{VARIABLE}={path} is a link")
     try:
-        return _parse(path, json.loads(path.read_bytes()))
+        return _parse(path, json.loads(path.read_text(encoding="utf-8-sig")))
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise MalformedError(f"{VARIABLE}={path} is not a rank table ({error!r})") from None
+        reason = f"it lacks a {error}" if isinstance(error, KeyError) else error
+        raise MalformedError(f"{VARIABLE}={path} is not a rank table ({reason})") from None
 
 
 def find() -> RankTable | None:
     """Return the table that HCCL will use, if any. One that it will not use is logged."""
     try:
-        return read()
+        table = read()
     except UnusableError as error:
         # A platform may name a link or an absent file in every job, which its users cannot change.
         level = logging.WARNING if isinstance(error, MalformedError) else logging.INFO
         _log.log(level, "%s, so torch_npu goes on without it.", error)
         return None
+    if table and table.checksum is None:
+        _log.warning("HCCL waits up to 30 minutes for %s=%s to be completed.", VARIABLE, table.path)
+    return table
 
 
 def _parse(path: Path, table: Any) -> RankTable:
     if not isinstance(table, dict):
         raise TypeError("it holds no JSON object")
-    if table.get("status", "completed") != "completed":
-        return RankTable(path, None, None, {})
     checksum = hashlib.sha256(json.dumps(table, sort_keys=True).encode()).hexdigest()[:8]
-    if table.get("version") == "2.0":  # This is the layout of the 950.
+    if table.get("version") == "2.0":  # This is the layout of the 950, which has its own reader.
         return RankTable(path, checksum, len(table["rank_list"]), {})
-    if table.get("version") not in ("1.0", "1.2"):
+    if str(path.resolve()).partition(".json")[1:] != (".json", ""):
+        raise ValueError("HCCL needs a path that has .json at its end, and only there")
+    if _text(table, "status") != "completed":
+        return RankTable(path, None, None, {})
+    if "version" not in table or _text(table, "version") == "1.1":
         return RankTable(path, checksum, None, {})
+    if table["version"] not in ("1.0", "1.2"):
+        raise ValueError(f"HCCL knows no version {table['version']}")
     servers = {
-        server["server_id"]: [int(device["rank_id"]) for device in server["device"]]
+        _text(server, "server_id"): [_rank_of(device) for device in server["device"]]
         for server in table["server_list"]
     }
+    if "server_count" in table and int(_text(table, "server_count")) != len(table["server_list"]):
+        raise ValueError("its server_count is not the number of its servers")
     if len(servers) < len(table["server_list"]):
         raise ValueError("two servers have one server_id")
     ranks = sorted(rank for members in servers.values() for rank in members)
     if not ranks or ranks != list(range(len(ranks))):
         raise ValueError("its rank ids do not count from 0 without a gap or a repeat")
     return RankTable(path, checksum, len(ranks), servers)
+
+
+def _rank_of(device: Any) -> int:
+    _text(device, "device_id")
+    return int(_text(device, "rank_id"))
+
+
+def _text(holder: Any, key: str) -> str:
+    value = holder[key]
+    if not isinstance(value, str):
+        raise TypeError(f"its {key} must be in quotes")
+    return value

@@ -81,6 +81,7 @@ class RollCall:
             self._publish(key, outcome)
         elif not self._has_rank_0_left_its_mark():
             self._publish(key, {"silent": [0]})
+        rendezvous.wait_for_rank_0(self.store, lambda: self.store.add(f"{key}/decided", 0))
         outcome = json.loads(self.store.get(f"{key}/outcome"))
         if "silent" in outcome:
             raise CalledOffError(outcome["silent"])

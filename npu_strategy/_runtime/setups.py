@@ -22,6 +22,7 @@ _SHARED_VARIABLES = {
     "HCCL_OP_EXPANSION_MODE": "unset",
     "HCCL_OP_RETRY_ENABLE": "unset",
 }
+_USUAL_EXPANSION = {"an A2": "host", "an A3": "ai_cpu", "a 950": "ai_cpu"}
 # HCCL tells these generations apart, but not the models of one, such as the 910B2 and the 910B3.
 _GENERATIONS = {
     r"Ascend910B\d": "an A2",
@@ -67,11 +68,11 @@ def describe(device: int, table: rank_table.RankTable | None) -> Setup:
     packages = {"torch": installed.torch, "torch-npu": installed.torch_npu}
     # A build's label, such as +cpu, depends on where the wheel came from.
     versions = {key: p.version.partition("+")[0] if p else "absent" for key, p in packages.items()}
-    settings = {name: os.environ.get(name) or usual for name, usual in _SHARED_VARIABLES.items()}
+    chip = generation(npu().get_device_name(device))
     shared = {
         "versions": versions | {"CANN": (cann and cann.version) or _UNKNOWN},
-        "chip": {"The chip": generation(npu().get_device_name(device))},
-        "settings": {name: value.lower() for name, value in settings.items()},
+        "chip": {"The chip": chip},
+        "settings": _settings(chip),
         "rank_table": {rank_table.VARIABLE: _name_of(table)},
     }
     boot = Path("/proc/sys/kernel/random/boot_id")
@@ -82,7 +83,7 @@ def describe(device: int, table: rank_table.RankTable | None) -> Setup:
         host=socket.gethostname(),
         machine=machine,
         network=f"{machine} {_namespace('net')}",
-        node=f"{machine} {_namespace('net')} {_namespace('mnt')} {number}",
+        node=f"{machine} {_namespace('net')} {_namespace('mnt')} {_control_groups()} {number}",
         device=_unmasked(device),
         shared=shared,
         warn_only=warn_only(),
@@ -103,6 +104,21 @@ def generation(chip: str) -> str:
     return next((name for start, name in _GENERATIONS.items() if re.match(start, chip)), chip)
 
 
+def _settings(chip: str) -> dict[str, str]:
+    """Return the shared variables, spelt so that values which mean the same to HCCL are equal."""
+    found = {
+        name: os.environ.get(name, "").replace(" ", "").lower() or usual
+        for name, usual in _SHARED_VARIABLES.items()
+    }
+    mode = found["HCCL_OP_EXPANSION_MODE"]
+    synonyms = {"unset": _USUAL_EXPANSION.get(chip, mode), "aicpu_ts": "ai_cpu"}
+    found["HCCL_OP_EXPANSION_MODE"] = synonyms.get(mode, mode)
+    # Each level that is left out is off.
+    levels = sorted(re.findall(r"l[0-9]:1", found["HCCL_OP_RETRY_ENABLE"]))
+    found["HCCL_OP_RETRY_ENABLE"] = ",".join(levels) or "off"
+    return found
+
+
 def _name_of(table: rank_table.RankTable | None) -> str:
     if table is None:
         return "not in use"
@@ -111,6 +127,12 @@ def _name_of(table: rank_table.RankTable | None) -> str:
 
 def _namespace(kind: str) -> int:
     return Path("/proc/self/ns", kind).stat().st_ino
+
+
+def _control_groups() -> str:
+    """A scheduler may show each task only its own NPU, which each then knows by the same number."""
+    groups = Path("/proc/self/cgroup")
+    return groups.read_text(errors="replace") if groups.exists() else ""
 
 
 def _unmasked(device: int) -> int:
@@ -181,9 +203,9 @@ def _split_servers(setups: Sequence[Setup], table: rank_table.RankTable) -> Iter
 
 def _hosts(ranks: Sequence[int], setups: Sequence[Setup]) -> str:
     """Name the first few hosts of these ranks, each with the first of its ranks among them."""
-    first: dict[str, int] = {}
-    for rank in ranks:
-        first.setdefault(setups[rank].host, rank)
-    names = [f"{host} (rank {rank})" for host, rank in first.items()]
+    first: dict[tuple[str, str], int] = {}
+    for rank in ranks:  # Hosts that were made from one image may have one name.
+        first.setdefault((setups[rank].host, setups[rank].network), rank)
+    names = [f"{host} (rank {rank})" for (host, _), rank in first.items()]
     more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
     return ", ".join(names[:_MOST_NAMED]) + more

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import sys
+from unittest import mock
 
 import pytest
 
@@ -79,3 +80,28 @@ def test_a_batch_script_or_a_pod_waits_for_no_other_rank(monkeypatch, variables)
     for assignment in variables.split():
         monkeypatch.setenv(*assignment.split("="))
     assert launchers.find_place() is None
+
+
+@pytest.mark.no_device
+@pytest.mark.parametrize(
+    ("has_terminal", "is_the_task", "is_a_rank"),
+    [(False, False, True), (True, True, True), (True, False, False)],
+)
+def test_a_step_of_slurm_on_some_of_the_jobs_hosts(has_terminal, is_the_task, is_a_rank):
+    """It has `--ntasks` alone. In the shell of `srun --pty`, no other task runs the command."""
+    variables = {
+        "SLURM_JOB_ID": "1234567",
+        "SLURM_NODELIST": "npu[01-04]",
+        "SLURM_NTASKS": "16",
+        "SLURM_STEP_NODELIST": "npu[03-04]",
+        "SLURM_STEP_NUM_TASKS": "16",
+        "SLURM_STEP_NUM_NODES": "2",
+        "SLURM_PROCID": "0",
+        "SLURM_LOCALID": "0",
+        "SLURM_TASK_PID": str(os.getpid() if is_the_task else os.getppid()),
+    }
+    with mock.patch.dict(os.environ, variables), mock.patch("os.isatty", return_value=has_terminal):
+        place = launchers.find_place()
+        master = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    assert place == (launchers.Place(0, 16, 0, one_host=False) if is_a_rank else None)
+    assert master == (("npu03", "19567") if is_a_rank else (None, None))

@@ -112,7 +112,9 @@ def fit_on_a_platform(platform):
 @pytest.mark.full
 @pytest.mark.parametrize("platform", [pod, modelarts])
 def test_two_hosts_of_a_platform_train_together(platform, tmp_path):
-    table = {"RANK_TABLE_FILE": write_table(tmp_path / "table", 2, 2)} if platform is pod else {}
+    table = (
+        {"RANK_TABLE_FILE": write_table(tmp_path / "table.json", 2, 2)} if platform is pod else {}
+    )
     state, _ = launch(fit_on_a_platform, platform, **table)
     regression.assert_matches_one_cpu(state)
 
@@ -138,7 +140,9 @@ def test_a_host_that_does_not_fit_fails_every_rank_with_the_cause(tmp_path):
         f"On {host} (rank 1): HCCL_SOCKET_IFNAME=absent0 matches none": {
             "HCCL_SOCKET_IFNAME": "absent0"
         },
-        "lists 1 ranks, but the job has 2": {"RANK_TABLE_FILE": write_table(tmp_path / "table", 1)},
+        "lists 1 ranks, but the job has 2": {
+            "RANK_TABLE_FILE": write_table(tmp_path / "table.json", 1)
+        },
     }
     changes = [(free_port(), change) for change in cases.values()]
     first, second = launch(start_with, changes, hosts=2)
@@ -153,7 +157,7 @@ def start_on_one_host():
 
 
 def test_a_table_for_more_devices_than_the_job_uses_is_refused(tmp_path):
-    launch(start_on_one_host, RANK_TABLE_FILE=write_table(tmp_path / "table", 8))
+    launch(start_on_one_host, RANK_TABLE_FILE=write_table(tmp_path / "table.json", 8))
 
 
 def make_a_later_group(directory):
@@ -169,7 +173,7 @@ def make_a_later_group(directory):
 
 @pytest.mark.one_lane
 def test_a_group_that_the_script_makes_later_is_not_checked(tmp_path):
-    table = write_table(tmp_path / "table", 1, 1)
+    table = write_table(tmp_path / "table.json", 1, 1)
     assert launch(make_a_later_group, tmp_path, hosts=2, RANK_TABLE_FILE=table) == ["gloo"] * 2
 
 

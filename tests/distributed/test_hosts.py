@@ -71,7 +71,7 @@ def test_hosts_with_equal_device_ids_match_one_cpu(hosts, tmp_path, framework, o
     """HCCL's default interface leads nowhere, so only our default or the table can work."""
     variables = {}
     if has_table:
-        variables["RANK_TABLE_FILE"] = write_table(tmp_path / "table", 2, 2)
+        variables["RANK_TABLE_FILE"] = write_table(tmp_path / "table.json", 2, 2)
     state, *_ = launch(train, hosts, framework, option, size=4, hosts=2, **variables)
     regression.assert_matches_one_cpu(state)
 
@@ -82,7 +82,7 @@ def make_every_call(hosts):
 
 
 def test_collectives_subgroups_and_messages_are_exact_with_a_rank_table(hosts, tmp_path):
-    table = write_table(tmp_path / "table", 2, 2)
+    table = write_table(tmp_path / "table.json", 2, 2)
     outcomes = launch(make_every_call, hosts, size=4, hosts=2, RANK_TABLE_FILE=table)
     assert outcomes == [("hccl", 4)] * 4
 
@@ -101,7 +101,7 @@ def start_with(hosts, cases):
 
 
 def test_each_fault_stops_every_rank_within_30_s_with_its_cause(hosts, tmp_path):
-    wrong, short = {"HCCL_SOCKET_IFNAME": "cni"}, write_table(tmp_path / "table", 1)
+    wrong, short = {"HCCL_SOCKET_IFNAME": "cni"}, write_table(tmp_path / "table.json", 1)
     cases = {
         "On host-b (rank 1): HCCL would use cni0 (10.88.2.1), which does not reach rank 0 on "
         "host-a, at eth0 (10.77.0.1) and port 60000: no answer.": ({}, wrong),

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.accelerate.test_launch import reports
-from tests.support.hosts import NAMES, hosts, write_table  # noqa: F401
+from tests.support.hosts import ADDRESSES, NAMES, hosts, write_table  # noqa: F401
 from tests.support.lanes import needs_torch_npu
 from tests.support.process import ROOT, environment
 from tests.support.ranks import free_port
@@ -108,6 +108,19 @@ def test_a_job_whose_host_is_killed_resumes_under_torchrun(cluster, tmp_path):
 
 
 @pytest.mark.release
+def test_the_first_host_may_be_given_by_its_address(cluster, tmp_path):
+    """torchrun alone would not know that address, since the host's name stands for loopback."""
+    script = tmp_path / "a script.sh"
+    script.write_text('echo "rank $RANK on $(hostname) has the master $MASTER_ADDR and $1"\n')
+    command = ("sh", CONFIGS / "torchrun.sh", "--no-python", "sh", script, "two  words")
+    variables = {"HOSTS": 2, "NPUS": 1, "FIRST_HOST": ADDRESSES[0]}
+    cluster.finish(*(cluster.start(host, *command, **variables) for host in (1, 0)))
+    for rank, name in enumerate(NAMES):
+        line = f"rank {rank} on {name} has the master {ADDRESSES[0]} and two  words"
+        assert line in cluster.logs()
+
+
+@pytest.mark.release
 def test_the_selftest_under_torchrun(cluster):
     cluster.finish(*(torchrun(cluster, host, "-m", "npu_strategy", "selftest") for host in (0, 1)))
     assert_selftest_passed(cluster)
@@ -172,7 +185,7 @@ def test_a_platform_by_its_variables(cluster, tmp_path, platform, command):
     words = ["npu-strategy", command, "-c", config, *ON_ONE_SIMULATED_NPU, *script[command]]
     common = {"config": None, "MASTER_PORT": free_port()}
     if platform is modelarts:
-        common["RANK_TABLE_FILE"] = write_table(tmp_path / "table", 1, 1)
+        common["RANK_TABLE_FILE"] = write_table(tmp_path / "table.json", 1, 1)
     cluster.finish(*(cluster.start(host, *words, **common, **platform(host)) for host in (0, 1)))
     if command == "run":
         assert_lightning_trained(tmp_path)

@@ -1,6 +1,7 @@
 """The exchange between the ranks of several hosts, with threads for ranks and torch's own store."""
 
 import functools
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -90,6 +91,24 @@ def test_a_rank_that_never_comes_is_named_at_the_timeout(job, monkeypatch):
     monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
     with pytest.raises(TimeoutError, match=r"Ranks \[1\] did not join"):
         job.take_part(0, timeout=timedelta(seconds=2))
+
+
+@pytest.mark.parametrize("has_agent", [False, True])
+def test_a_waiting_rank_heeds_a_signal(job, monkeypatch, has_agent):
+    """A handler runs only once torch's own wait is over, which here would be at the timeout."""
+    server = torch.distributed.TCPStore("127.0.0.1", job.port, is_master=True)
+    server.add(f"{roll_call._KEYS}/marks/0", 1)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(has_agent))
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    alarm = threading.Timer(0.3, signal.raise_signal, [signal.SIGUSR1])
+    alarm.start()
+    try:
+        with pytest.raises(KeyboardInterrupt) as caught:
+            job.take_part(1, timeout=timedelta(seconds=20))
+    finally:
+        alarm.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert caught.value.__context__ is None
 
 
 @pytest.mark.parametrize("older", [0, 1])

@@ -34,7 +34,7 @@ def _a_host_of_our_own(monkeypatch):
 
     monkeypatch.setattr(network, "interfaces", lambda: INTERFACES)
     monkeypatch.setattr(network, "route_to", route_to)
-    monkeypatch.setattr(network, "listen", mock.Mock(side_effect=OSError))
+    monkeypatch.setattr(network, "listen", mock.Mock(return_value=None))
     with mock.patch.dict(os.environ):
         yield
 
@@ -47,6 +47,7 @@ def _a_host_of_our_own(monkeypatch):
         ({"HCCL_SOCKET_IFNAME": "absent,eth"}, "eth1 (10.1.0.1)"),
         ({"HCCL_SOCKET_IFNAME": "^lo,eth"}, "docker0 (172.17.0.1)"),
         ({"HCCL_SOCKET_IFNAME": "^=l"}, "lo (127.0.0.1)"),
+        ({"HCCL_SOCKET_IFNAME": "=eth10"}, "eth1 (10.1.0.1)"),
         ({"HCCL_SOCKET_IFNAME": "=ib0"}, "ib0 (fe80::1%ib0)"),
         ({"HCCL_SOCKET_IFNAME": "lo", "HCCL_IF_IP": "FD00:0::1"}, "eth0 (fd00::1)"),
     ],
@@ -69,8 +70,17 @@ def test_the_interface_must_exist(setting):
     [
         (json.dumps(table_for(2, 3)), ": 5 ranks on 2 servers, checksum "),
         ('{"version": "2.0", "rank_list": [{}, {}]}', ": 2 ranks, checksum "),
-        ('{"group_list": []}', ": a layout that is not checked"),
+        ('{"status": "completed", "group_list": []}', ": a layout that is not checked"),
         ('{"status": "initializing", "server_list": []}', ", which is not completed yet"),
+        ("\ufeff" + json.dumps(table_for(2), indent=2).replace("\n", "\r\n"), ": 2 ranks on 1"),
+        (json.dumps(table_for(2) | {"version": "1.2"}), ": 2 ranks on 1"),
+        (json.dumps(table_for(2) | {"version": 1.0}), "its version must be in quotes"),
+        (json.dumps(table_for(2) | {"version": "1"}), "HCCL knows no version 1"),
+        (json.dumps(table_for(2) | {"server_count": 1}), "its server_count must be in quotes"),
+        (json.dumps(table_for(2) | {"server_count": "2"}), "not the number of its servers"),
+        (json.dumps(table_for(1)).replace('"rank_id": "0"', '"rank_id": 0'), "rank_id must be in"),
+        (json.dumps(table_for(1)).replace("status", "state"), "it lacks a 'status'"),
+        ("", "is not a rank table"),
         ("import os", "is not a rank table"),
         ("[]", "is not a rank table"),
         ("[" * 100_000, "is not a rank table"),
@@ -80,15 +90,25 @@ def test_the_interface_must_exist(setting):
     ids=lambda text: text[:30],
 )
 def test_doctor_says_what_the_table_is(tmp_path, caplog, text, described):
-    os.environ["RANK_TABLE_FILE"] = str(tmp_path / "table")
-    (tmp_path / "table").write_text(text)
+    os.environ["RANK_TABLE_FILE"] = str(tmp_path / "table.json")
+    (tmp_path / "table.json").write_text(text)
     facts = json.loads(json.dumps(doctor.examine()))
     assert described in dict(doctor.rows(facts))["rank table"]
     assert (rank_table.find() is None) == ("is not a rank table" in caplog.text)
+    assert ("not completed" in described) == ("HCCL waits up to 30 minutes" in caplog.text)
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("table.txt", "utf-8"), ("table.json", "utf-16")])
+def test_a_table_that_hccl_cannot_open_does_not_stop_the_job(tmp_path, caplog, name, encoding):
+    (tmp_path / name).write_text(json.dumps(table_for(8)), encoding=encoding)
+    os.environ.update(RANK_TABLE_FILE=str(tmp_path / name), MASTER_ADDR="10.1.0.1")
+    assert not agree_with()
+    assert os.environ["HCCL_IF_IP"] == "10.1.0.1"
+    assert "torch_npu goes on without it" in caplog.text
 
 
 def test_a_link_or_a_directory_is_no_rank_table_as_for_torch_npu(tmp_path, caplog):
-    (tmp_path / "link").symlink_to(write_table(tmp_path / "table", 8))
+    (tmp_path / "link").symlink_to(write_table(tmp_path / "table.json", 8))
     for path in (tmp_path / "link", tmp_path, tmp_path / "absent"):
         os.environ["RANK_TABLE_FILE"] = str(path)
         assert rank_table.find() is None
@@ -129,7 +149,11 @@ def agree_with(**peer):
     lines = []
 
     def exchange(step, note, decide, **options):
-        theirs = note | {"host": "peer", "node": "peer"} | peer if step == "setups" else []
+        theirs = {
+            "setups": lambda: note | {"host": "peer", "node": "peer"} | peer,
+            "faults": lambda: {"faults": [], "is_redirected": False},
+            "verdict": list,
+        }[step]()
         return json.loads(json.dumps(decide(json.loads(json.dumps([note, theirs])))))
 
     agreement.require(SimpleNamespace(rank=0, size=2, exchange=exchange, fail=lines.extend), 0)
@@ -165,6 +189,37 @@ def test_a_difference_names_the_hosts_and_the_way_round_it():
     assert "`hccl: {warn_only: [chip]}`" in way_round
 
 
+@pytest.mark.parametrize(
+    ("name", "own", "theirs", "is_alike"),
+    [
+        ("HCCL_OP_EXPANSION_MODE", "", "HOST", True),
+        ("HCCL_OP_EXPANSION_MODE", "AI_CPU", "AICPU_TS", True),
+        ("HCCL_OP_EXPANSION_MODE", "", "AIV", False),
+        ("HCCL_OP_RETRY_ENABLE", "", "L1:0, L2:0", True),
+        ("HCCL_OP_RETRY_ENABLE", "L2:1,L1:1", "L1:1, L2:1", True),
+        ("HCCL_OP_RETRY_ENABLE", "L1:1,L2:0", "L1:1,L2:1", False),
+        ("HCCL_ALGO", "level0:NA; level1:ring", "level0:NA;level1:ring", True),
+    ],
+)
+def test_settings_are_compared_by_what_they_mean(name, own, theirs, is_alike):
+    os.environ[name] = theirs
+    shared = setups.describe(0, None).shared
+    os.environ[name] = own
+    assert (agree_with(shared=shared) == []) == is_alike
+
+
+def test_hosts_of_one_name_are_each_named():
+    places = [setup("localhost", network=str(i), node=str(i)) for i in range(2)]
+    [(_, text)] = setups.merge([[setups.Fault("network", "It is down.")]] * 2, places)
+    assert text == "On localhost (rank 0), localhost (rank 1): It is down."
+
+
+def test_tasks_that_a_scheduler_keeps_apart_may_each_have_a_device_0(monkeypatch):
+    tasks = iter(["0::/job/task_0", "0::/job/task_1"])
+    monkeypatch.setattr(setups, "_control_groups", lambda: next(tasks))
+    assert not list(setups.compare([setups.describe(0, None) for _ in range(2)], None))
+
+
 def test_one_hosts_config_can_let_a_difference_pass(caplog):
     shared = changed("versions", "torch", "2.7.1.1")
     assert agree_with(shared=shared, warn_only=["chip"])
@@ -197,7 +252,7 @@ def test_two_ranks_of_a_host_may_not_share_a_device():
 
 
 def test_a_server_of_the_table_is_one_machine(tmp_path):
-    os.environ["RANK_TABLE_FILE"] = write_table(tmp_path / "table", 2)
+    os.environ["RANK_TABLE_FILE"] = write_table(tmp_path / "table.json", 2)
     table = rank_table.find()
     assert not list(setups.compare([setup("a"), setup("b", machine="a")], table))
     [(_, text)] = setups.compare([setup("a"), setup("b")], table)

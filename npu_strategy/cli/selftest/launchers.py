@@ -42,14 +42,28 @@ def find_place() -> Place | None:
         return Place(rank, size, local_rank, local_size == size) if size > 1 else None
     # Only a step's tasks have its counts. A batch script has SLURM_NTASKS too, and runs alone.
     step = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_NUM_NODES")
-    if (numbers := _numbers(*step)) and numbers[1] > 1:
-        from lightning_fabric.plugins.environments import SLURMEnvironment
-
-        slurm = SLURMEnvironment()
-        os.environ.update(MASTER_ADDR=slurm.main_address, MASTER_PORT=str(slurm.main_port))
+    if (numbers := _numbers(*step)) and numbers[1] > 1 and not _is_typed_into_a_steps_shell():
+        _name_slurms_master()
         rank, size, local_rank, hosts = numbers
         return Place(rank, size, local_rank, hosts == 1)
     return None
+
+
+def _is_typed_into_a_steps_shell() -> bool:
+    """`srun --pty bash` gives a terminal to its first task alone, and the others do not follow."""
+    is_the_task = os.environ.get("SLURM_TASK_PID") == str(os.getpid())
+    return any(map(os.isatty, range(3))) and not is_the_task
+
+
+def _name_slurms_master() -> None:
+    """Name the step's first host, and the port that Lightning would take in this job."""
+    from lightning_fabric.plugins.environments import SLURMEnvironment
+
+    # A step may run on only some of the job's hosts.
+    hosts = os.environ.get("SLURM_STEP_NODELIST") or os.environ.get("SLURM_NODELIST", "127.0.0.1")
+    # Making an instance would fail in a step that has `--ntasks` but no `--ntasks-per-node`.
+    os.environ.setdefault("MASTER_ADDR", SLURMEnvironment.resolve_root_node_address(hosts))
+    os.environ.setdefault("MASTER_PORT", str(15000 + int(os.environ.get("SLURM_JOB_ID", "0")[-4:])))
 
 
 def _numbers(*names: str) -> list[int] | None:

@@ -46,6 +46,7 @@ NAME, ADDRESS = "HCCL_SOCKET_IFNAME", "HCCL_IF_IP"
     [
         ({NAME: "absent,et"}, {NAME: "^=lo,cni0"}, ""),
         ({ADDRESS: ADDRESSES[0], NAME: "cni"}, {NAME: "=eth0"}, ""),
+        ({NAME: "=eth0.100"}, {NAME: "=eth0"}, ""),
         ({}, {}, r"rank 1 uses cni0 \(10.88.2.1\), which does not reach the root at cni0"),
         ({NAME: "eth"}, {}, r"cni0 .* does not reach the root at eth0 \(10.77.0.1\): .*timed out"),
         ({NAME: "lo"}, {NAME: "lo"}, r"does not reach the root at lo \(127.0.0.1\)"),
@@ -58,7 +59,7 @@ def test_a_rank_must_reach_the_root_from_the_address_it_picks(hosts, first, seco
     run(join_across_namespaces, REFUSAL=refusal, **variables)
 
 
-def join_by_table(rank, name="table", index=None):
+def join_by_table(rank, name="table.json", index=None):
     comm, path = ctypes.c_void_p(), Path(os.environ["TABLES"], name)
     index = rank.index if index is None else index
     call("HcclCommInitClusterInfoConfig", bytes(path), index, CONFIG, ctypes.byref(comm))
@@ -89,7 +90,7 @@ def tables_that_fit(rank):
     assert total(rank) == 6
     # Communicators of one table are matched in the order in which each rank made them.
     made = []
-    for name in ("table", "table", "950"):
+    for name in ("table.json", "table.json", "950"):
         join_by_table(rank, name)
         made.append(rank.comm)
     for rank.comm in made:
@@ -99,7 +100,8 @@ def tables_that_fit(rank):
 
 @pytest.mark.parametrize("layout", ["processes", "threads"])
 def test_ranks_meet_by_a_table_at_their_first_call(tmp_path, layout):
-    write_table(tmp_path / "table", 3)
+    as_on_windows = {"encoding": "utf-8-sig", "newline": "\r\n"}
+    (tmp_path / "table.json").write_text(json.dumps(table_for(3), indent=2), **as_on_windows)
     ranks = [{"rank_id": i, "device_id": i, "level_list": [{"a": None}]} for i in (2, 0, 1)]
     (tmp_path / "950").write_text(json.dumps({"version": "2.0", "rank_list": ranks}))
     run(tables_that_fit, size=3, layout=layout, TABLES=tmp_path, MASTER_PORT=os.getpid())
@@ -114,6 +116,7 @@ REJECTED = {
     "without a gap or a repeat": (GOOD.replace('"rank_id": "1"', '"rank_id": "0"'), PARA),
     "server_count is 2": (GOOD.replace('"server_count": "1"', '"server_count": "2"'), PARA),
     "is empty or repeated": (json.dumps(table_for(1, 1)).replace("server-1", "server-0"), PARA),
+    "rank_id is not in quotes": (GOOD.replace('"rank_id": "1"', '"rank_id": 1'), PARA),
     "its version is 3": (GOOD.replace("1.0", "3"), NOT_SUPPORT),
     "its status is": (GOOD.replace("completed", "initializing"), UNAVAILABLE),
 }
@@ -126,15 +129,16 @@ def tables_that_do_not_fit(rank):
         assert caught.value.code == code
 
     for number, (reason, (_, code)) in enumerate(REJECTED.items()):
-        refused(reason, code, join_by_table, str(number))
+        refused(reason, code, join_by_table, f"{number}.json")
+    refused("does not end in .json", PARA, join_by_table, "table.txt")
     refused("cannot be read", PARA, join_by_table, "absent")
-    refused("lists 2 ranks, so it has no rank 2", PARA, join_by_table, "table", 2)
-    refused("on physical device", UNAVAILABLE, join_by_table, "table", 1 - rank.index)
+    refused("lists 2 ranks, so it has no rank 2", PARA, join_by_table, "table.json", 2)
+    refused("on physical device", UNAVAILABLE, join_by_table, "table.json", 1 - rank.index)
     os.environ["GROUP_RANK"] = str(rank.index)
     join_by_table(rank)
     refused("ranks 0 and 1 on one server, but they run on different hosts", PARA, total)
     os.environ["NPU_SIM_CONNECT_TIMEOUT_MS"] = "200"
-    join_by_table(rank, "long")
+    join_by_table(rank, "long.json")
     rank.meet()
     refused("rank 2 did not arrive", TIMEOUT, total)
     rank.meet()
@@ -142,7 +146,8 @@ def tables_that_do_not_fit(rank):
 
 def test_a_table_that_does_not_match_the_job_is_refused(tmp_path):
     for number, (text, _) in enumerate(REJECTED.values()):
-        (tmp_path / str(number)).write_text(text)
-    write_table(tmp_path / "table", 2)
-    write_table(tmp_path / "long", 3)
+        (tmp_path / f"{number}.json").write_text(text)
+    write_table(tmp_path / "table.json", 2)
+    write_table(tmp_path / "long.json", 3)
+    write_table(tmp_path / "table.txt", 2)
     run(tables_that_do_not_fit, TABLES=tmp_path, MASTER_PORT=os.getpid())

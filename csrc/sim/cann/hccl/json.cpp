@@ -30,6 +30,7 @@ class JsonParser {
       result.children = children(']', depth);
     } else if (take('"')) {
       result.scalar = rest_of_string();
+      result.is_string = true;
     } else {
       result.scalar = bare_word();
     }
@@ -94,7 +95,11 @@ class JsonParser {
 
 }  // namespace
 
-Json Json::parse(std::string_view source) { return JsonParser(source).document(); }
+Json Json::parse(std::string_view source) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  source.remove_prefix(source.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  return JsonParser(source).document();
+}
 
 const Json* Json::find(std::string_view name) const {
   const auto found = std::ranges::find(children, name, &Json::key);

@@ -20,6 +20,7 @@ struct Json {
   std::string key;
   // A number or a literal as it was written, or a string's contents with their escapes left in.
   std::string scalar;
+  bool is_string = false;
   // The items of an array, or the members of an object.
   std::vector<Json> children;
 };

@@ -82,6 +82,7 @@ std::vector<Endpoint> host_endpoints() {
 }
 
 // HCCL's pattern lists prefixes, or whole names after "=". A "^" before either negates it.
+// HCCL compares a whole name only as far as the interface's own goes, so "=eth10" fits eth1 too.
 bool matches_pattern(std::string_view interface, std::string_view pattern) {
   const bool is_negated = pattern.starts_with('^');
   pattern.remove_prefix(is_negated ? 1 : 0);
@@ -89,7 +90,7 @@ bool matches_pattern(std::string_view interface, std::string_view pattern) {
   pattern.remove_prefix(is_exact ? 1 : 0);
   std::istringstream names{std::string(pattern)};
   for (std::string name; std::getline(names, name, ',');) {
-    if (is_exact ? interface == name : interface.starts_with(name)) {
+    if (is_exact ? name.starts_with(interface) : interface.starts_with(name)) {
       return !is_negated;
     }
   }

@@ -22,6 +22,14 @@ uint32_t whole_number(const Json& value) {
   return number;
 }
 
+// Only the 950's layout may give a value as a number.
+const Json& quoted(const Json& value) {
+  if (!value.is_string) {
+    fail(kHcclBadParameter, "its ", value.key, " is not in quotes");
+  }
+  return value;
+}
+
 RankTable::Entry entry_of(const Json& device, const std::string& server) {
   return {whole_number(device.at("rank_id")), whole_number(device.at("device_id")), server};
 }
@@ -29,32 +37,37 @@ RankTable::Entry entry_of(const Json& device, const std::string& server) {
 std::vector<RankTable::Entry> entries_by_server(const Json& table) {
   const std::vector<Json>& servers = table.at("server_list").children;
   const Json* count = table.find("server_count");
-  if (count != nullptr && whole_number(*count) != servers.size()) {
+  if (count != nullptr && whole_number(quoted(*count)) != servers.size()) {
     fail(kHcclBadParameter, "its server_count is ", count->scalar, ", but it lists ",
          servers.size());
   }
   std::vector<RankTable::Entry> entries;
   std::set<std::string> names;
   for (const Json& server : servers) {
-    const std::string& name = server.at("server_id").scalar;
+    const std::string& name = quoted(server.at("server_id")).scalar;
     if (name.empty() || !names.insert(name).second) {
       fail(kHcclBadParameter, "its server_id \"", name, "\" is empty or repeated");
     }
     for (const Json& device : server.at("device").children) {
+      quoted(device.at("rank_id"));
+      quoted(device.at("device_id"));
       entries.push_back(entry_of(device, name));
     }
   }
   return entries;
 }
 
-std::vector<RankTable::Entry> entries_of(const Json& table) {
-  const std::string& version = table.at("version").scalar;
+std::vector<RankTable::Entry> entries_of(const Json& table, std::string_view path) {
+  const std::string& version = quoted(table.at("version")).scalar;
   if (version == "2.0") {
     std::vector<RankTable::Entry> entries;
     for (const Json& device : table.at("rank_list").children) {
       entries.push_back(entry_of(device, ""));
     }
     return entries;
+  }
+  if (!path.ends_with(".json")) {
+    fail(kHcclBadParameter, "its name does not end in .json");
   }
   if (version != "1.0" && version != "1.2") {
     fail(kHcclNotSupported, "its version is ", version, ", not 1.0, 1.2 or 2.0");
@@ -73,7 +86,7 @@ RankTable RankTable::read(const char* path) {
     if (!file) {
       fail(kHcclBadParameter, "it cannot be read");
     }
-    RankTable table{entries_of(Json::parse(text(file.rdbuf())))};
+    RankTable table{entries_of(Json::parse(text(file.rdbuf())), path)};
     std::ranges::sort(table.entries, {}, &Entry::rank);
     for (uint32_t rank = 0; rank < table.entries.size(); ++rank) {
       if (table.entries[rank].rank != rank) {
