@@ -1,6 +1,7 @@
 """The patches to torch, and what applies them when a process is attached."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -34,7 +35,14 @@ def _meet(
         return found
     timeout = kwargs.pop("timeout", None) or distributed.DEFAULT_TIMEOUT
     connect = functools.partial(stock, url, **kwargs)
-    return iter([_prepare_group(connect, url, rank, world_size, timeout)])
+    try:
+        return iter([_prepare_group(connect, url, rank, world_size, timeout)])
+    except BaseException:
+        # torch has numbered the group already, so this rank's next attempt would use other keys
+        # than a rank's first. This can go when `init_process_group` undoes that after a failure:
+        # https://github.com/pytorch/pytorch/blob/main/torch/distributed/distributed_c10d.py
+        sys.modules["torch"].distributed.distributed_c10d._world.group_count = 0
+        raise
 
 
 def _prepare_group(

@@ -48,8 +48,9 @@ class RollCall:
     host: str
     #: The launcher's whole store, of which `store` may be a part.
     _marks: Any
-    #: Tells rank 0 whether every rank has reached the store. It is None where nobody can tell.
-    _has_everyone_connected: Callable[[], bool] | None
+    #: Tells rank 0 whether every rank has reached the store, given how many have come again. It is
+    #: None where nobody can tell.
+    _has_everyone_connected: Callable[[int], bool] | None
     _prefix: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -70,10 +71,11 @@ class RollCall:
         Rank 0 calls `meanwhile` as it waits. Notes and answers are anything that JSON can hold.
         """
         key = f"{self._prefix}/{step}"
+        is_decided = self._take_place(key)
         envelope = {"rank": self.rank, "size": self.size, "host": self.host, "note": note}
         self.store.set(f"{key}/{self.store.add(f'{key}/count', 1)}", json.dumps(envelope))
         if self.rank == 0:
-            outcome = self._collect(key, meanwhile)
+            outcome = self._collect(key, is_decided, meanwhile)
             if "notes" in outcome:
                 outcome = {"answer": decide(outcome["notes"])}
                 if is_last:
@@ -81,12 +83,16 @@ class RollCall:
             self._publish(key, outcome)
         elif not self._has_rank_0_left_its_mark():
             self._publish(key, {"silent": [0]})
-        rendezvous.wait_for_rank_0(self.store, lambda: self.store.add(f"{key}/decided", 0))
+        rendezvous.wait_for_rank_0(self.store, is_decided)
         outcome = json.loads(self.store.get(f"{key}/outcome"))
         if "silent" in outcome:
             raise CalledOffError(outcome["silent"])
         if "conflict" in outcome:
-            self.fail([outcome["conflict"]])
+            try:
+                self.fail([outcome["conflict"]])
+            finally:  # A notebook's traceback keeps the store for the next attempt.
+                if self.rank == 0:
+                    self.store.add(f"{_KEYS}/finished", 1)
         return outcome["answer"]
 
     def fail(self, lines: list[str]) -> None:
@@ -99,21 +105,48 @@ class RollCall:
             "\n- ".join(["The hosts of this job cannot start HCCL together:", *lines])
         )
 
+    def _take_place(self, key: str) -> Callable[[], bool]:
+        """Claim this rank's place in a step, and return what tells whether that step is decided.
+
+        A rank may be interrupted and started again while the others wait. So a second claim is a
+        conflict only if whoever made the first is still there to see it.
+        """
+        claims = f"{key}/claims/{self.rank}"
+        turn = self.store.add(claims, 1)
+        self.store.set(f"{claims}/{turn}", self.host)
+
+        def is_decided() -> bool:
+            if self.store.add(claims, 0) > turn:
+                rival = self.store.get(f"{claims}/{turn + 1}").decode()
+                conflict = (
+                    f"Both {self.host} and {rival} have a rank {self.rank}. Give each host a "
+                    "number of its own, as in NODE_RANK, and each job a port of its own, as in "
+                    "MASTER_PORT."
+                )
+                self._publish(key, {"conflict": conflict})
+            return bool(self.store.add(f"{key}/decided", 0))
+
+        return is_decided
+
     def _publish(self, key: str, outcome: dict[str, Any]) -> None:
         """Decide a step for every rank, unless another rank has done so already."""
         if self.store.add(f"{key}/decided", 1) == 1:
             self.store.set(f"{key}/outcome", json.dumps(outcome))
 
-    def _collect(self, key: str, meanwhile: Callable[[], None]) -> dict[str, Any]:
+    def _collect(
+        self, key: str, is_decided: Callable[[], bool], meanwhile: Callable[[], None]
+    ) -> dict[str, Any]:
         """Wait for all the notes, or until it is clear that they will not come."""
         arrived: dict[int, dict[str, Any]] = {}
         deadline = time.monotonic() + self.store.timeout.total_seconds()
         next_look = time.monotonic() + rendezvous.PATIENCE
         had_everyone_connected = False
-        while not self.store.add(f"{key}/decided", 0):
-            for slot in range(len(arrived), self.store.add(f"{key}/count", 0)):
-                envelope = json.loads(self.store.get(f"{key}/{slot + 1}"))
-                if conflict := self._conflict(envelope, arrived.get(envelope["rank"])):
+        read = 0
+        while not is_decided():
+            for _ in range(read, self.store.add(f"{key}/count", 0)):
+                read += 1
+                envelope = json.loads(self.store.get(f"{key}/{read}"))
+                if conflict := self._conflict(envelope):
                     return {"conflict": conflict}
                 arrived[envelope["rank"]] = envelope
             late = [rank for rank in range(self.size) if rank not in arrived]
@@ -122,18 +155,19 @@ class RollCall:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Ranks {late} did not join within {self.store.timeout}.")
             if time.monotonic() > next_look:
-                unmarked = [rank for rank in late if not self._is_marked(rank)]
+                unmarked = [rank for rank in late if not self._arrivals(rank)]
                 if unmarked and had_everyone_connected:
                     return {"silent": unmarked}
                 _log.warning("Rank 0 is still waiting for ranks %s to join.", late)
                 if unmarked and self._has_everyone_connected:
-                    had_everyone_connected = self._has_everyone_connected()
+                    repeats = sum(max(self._arrivals(rank) - 1, 0) for rank in range(self.size))
+                    had_everyone_connected = self._has_everyone_connected(repeats)
                 next_look = time.monotonic() + rendezvous.PATIENCE
             meanwhile()
             time.sleep(_POLL_SECONDS)
         return {}
 
-    def _conflict(self, envelope: dict[str, Any], earlier: dict[str, Any] | None) -> str | None:
+    def _conflict(self, envelope: dict[str, Any]) -> str | None:
         """Say why the job can never be complete, if this rank's place in it shows that."""
         rank, host = envelope["rank"], envelope["host"]
         if envelope["size"] != self.size:
@@ -142,20 +176,16 @@ class RollCall:
                 f"{host} (rank {rank}). Give every host the same number of devices and of hosts. "
                 "If `devices` is left open, see that `npu-smi info` shows as many NPUs on each."
             )
-        if earlier:
-            return (
-                f"Both {earlier['host']} and {host} have a rank {rank}. Give each host a number of "
-                "its own, as in NODE_RANK, and each job a port of its own, as in MASTER_PORT."
-            )
         return None
 
-    def _is_marked(self, rank: int) -> bool:
-        return bool(self._marks.add(f"{_KEYS}/marks/{rank}", 0))
+    def _arrivals(self, rank: int) -> int:
+        """Return how many marks that rank has left, which is one each time it reaches the store."""
+        return int(self._marks.add(f"{_KEYS}/marks/{rank}", 0))
 
     def _has_rank_0_left_its_mark(self) -> bool:
         """Wait a while for that mark, which rank 0 leaves as soon as it has reached the store."""
         deadline = time.monotonic() + rendezvous.PATIENCE
-        while self._has_everyone_connected and not self._is_marked(0):
+        while self._has_everyone_connected and not self._arrivals(0):
             if time.monotonic() > deadline:
                 return False
             time.sleep(10 * _POLL_SECONDS)
@@ -179,7 +209,7 @@ def begin(connect: Rendezvous, url: str, rank: int, size: int, timeout: timedelt
         whole.set_timeout(timeout)
         whole.add(f"{_KEYS}/marks/{rank}", 1)
         store = fresh_store(whole, rank, size) if has_agent else whole
-    everyone = (lambda: True) if has_agent else _counter(connect, size) if is_served else None
+    everyone = (lambda _: True) if has_agent else _counter(connect, size) if is_served else None
     return RollCall(store, rank, size, os.uname().nodename, whole, everyone)
 
 
@@ -196,7 +226,7 @@ def _is_served_by_rank_0(url: str) -> bool:
     return url.startswith("tcp://") and "?" not in url
 
 
-def _counter(connect: Rendezvous, size: int) -> Callable[[], bool]:
+def _counter(connect: Rendezvous, size: int) -> Callable[[int], bool]:
     """Return a function that tells whether all ranks have connected to rank 0's TCPStore.
 
     The server counts its clients under a key that Python cannot read. But a second store on the
@@ -204,9 +234,9 @@ def _counter(connect: Rendezvous, size: int) -> Callable[[], bool]:
     """
     sums = itertools.count(size + 1)
 
-    def has_everyone_connected() -> bool:
+    def has_everyone_connected(repeats: int) -> bool:
         try:
-            next(connect(0, next(sums), timeout=timedelta(seconds=2)))
+            next(connect(0, next(sums) + repeats, timeout=timedelta(seconds=2)))
         except RuntimeError:
             return False
         return True

@@ -12,6 +12,7 @@ from lightning_fabric.plugins.environments import KubeflowEnvironment
 
 from npu_strategy import ConfigError
 from npu_strategy._runtime import cluster
+from npu_strategy._runtime.roll_call import RollCall
 from npu_strategy.cli.launch import accelerate_settings
 from tests.distributed.test_trainer import QUIET, Regression
 from tests.support import regression
@@ -223,3 +224,20 @@ def start_with_other_devices():
 @pytest.mark.one_lane
 def test_hosts_with_different_numbers_of_devices_do_not_wait_for_each_other():
     launch(start_with_other_devices, hosts=2)
+
+
+def start_again_after_ctrl_c():
+    if os.environ["RANK"] == "0":
+        interrupted = mock.patch.object(RollCall, "_collect", side_effect=KeyboardInterrupt)
+        # As a notebook does, this keeps the traceback, and with it the store.
+        with interrupted, pytest.raises(KeyboardInterrupt) as _kept:
+            Fabric(accelerator="npu", devices=1, num_nodes=2).launch()
+    fabric = Fabric(accelerator="npu", devices=1, num_nodes=2)
+    fabric.launch()
+    assert torch.distributed.group.WORLD.group_name == "0"
+    return fabric.all_reduce(torch.ones(1), reduce_op="sum").item()
+
+
+@pytest.mark.full
+def test_a_rank_that_was_interrupted_as_it_waited_can_start_again():
+    assert launch(start_again_after_ctrl_c, hosts=2) == [2, 2]

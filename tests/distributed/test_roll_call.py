@@ -132,3 +132,35 @@ def test_a_job_that_can_never_be_complete_fails_on_every_rank(job, pool, places,
     assert {type(error) for error in errors} == {ConfigError}
     assert len(set(map(str, errors))) == 1
     assert cause in str(errors[0])
+
+
+@pytest.mark.parametrize("interrupted", [0, 1])
+def test_a_rank_may_start_again_while_the_others_wait(job, pool, monkeypatch, interrupted):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    other = pool.submit(job.take_part, 1 - interrupted, 3)
+    call = roll_call.begin(job.connect, job.url, interrupted, 3, TIMEOUT)
+    monkeypatch.setattr(call, "_collect" if interrupted == 0 else "_arrivals", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        call.exchange("step", "stale", list)
+    again = pool.submit(job.take_part, interrupted, 3)
+    call.store.wait([f"{call._prefix}/step/3"])
+    assert job.take_part(2, 3) == again.result() == other.result() == [1, 2, 3]
+
+
+def test_a_rank_that_came_twice_is_not_taken_for_the_late_one(job, pool, monkeypatch):
+    monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
+    first = pool.submit(job.take_part, 0, 3)
+    roll_call.begin(job.connect, job.url, 1, 3, TIMEOUT)
+    second = pool.submit(job.take_part, 1, 3)
+    while sum("ranks [2]" in each for each in job.warnings) < 2 and not first.done():
+        job.has_warned.clear()
+        job.has_warned.wait(0.2)
+    assert job.take_part(2, 3) == first.result() == second.result() == [1, 2, 3]
+
+
+def test_a_conflict_is_forgotten_at_the_next_attempt(job, pool):
+    errors = pool.map(lambda place: job.take_part(*place), [(0, 2), (1, 4)])
+    assert {type(error) for error in errors} == {ConfigError}
+    assert list(pool.map(job.take_part, range(2))) == [[1, 2]] * 2
