@@ -10,6 +10,8 @@ While gradients are being accumulated, each device adds up its own, and the sum 
 4. Nothing is held back from a weight that has a hook, or from a pass that returns its gradients,
    chooses its inputs or makes a graph.
 5. After a backward pass outside `accumulating`, nothing is held back.
+
+Any thread may look, so what is held back changes only under the lock of `transferring`.
 """
 
 import inspect
@@ -28,7 +30,12 @@ from npu_strategy.comm import uses_hccl
 from npu_strategy.parallel import torch_internals
 from npu_strategy.parallel.broadcasts import add_up
 from npu_strategy.parallel.crossing import Gradients, Streams, hooks_of
-from npu_strategy.parallel.torch_internals import DisableTorchFunction, stock_grad
+from npu_strategy.parallel.torch_internals import (
+    DisableTorchFunction,
+    InferenceMode,
+    gradient_dtype,
+    stock_grad,
+)
 from npu_strategy.parallel.transfers import transferring
 from npu_strategy.parallel.weak import follow
 
@@ -116,6 +123,8 @@ class GradientSums:
         """Say whether these gradients can be held back without anybody's noticing."""
         if type(weight) is not nn.Parameter or not (weight.requires_grad and weight.is_leaf):
             return False
+        if weight.is_inference() or gradient_dtype(weight) is not weight.dtype:
+            return False
         if id(weight) not in self._held and not (
             self._blocks and stock_grad.__get__(weight) is None
         ):
@@ -130,7 +139,7 @@ class GradientSums:
 
     def finish(self) -> None:
         """Make the sums that were held back, and add them to the weights' `grad`."""
-        with DisableTorchFunction(), torch_internals.InferenceMode(False), transferring():
+        with DisableTorchFunction(), InferenceMode(False), transferring():
             if self._held and self._streams:
                 with self._streams.restored():
                     own = _runtime.current_stream(self._devices[0])
@@ -227,9 +236,9 @@ class _AfterTheSum:
 
 
 def _intercept() -> None:
-    """Replace the parameters' `grad`, and `data`, which may give one another dtype or device."""
+    """Replace the parameters' `grad`, and the attributes that may change its dtype or device."""
     for name, is_gradient in _INTERCEPTED.items():
-        if name not in vars(nn.Parameter):
+        if hasattr(Tensor, name) and name not in vars(nn.Parameter):
             setattr(nn.Parameter, name, _AfterTheSum(name, is_gradient))
 
 
@@ -239,7 +248,12 @@ def _stop_intercepting() -> None:
             delattr(nn.Parameter, name)
 
 
-_INTERCEPTED = {"grad": True, torch_internals.OTHER_NAME_OF_GRAD: True, "data": False}
+_INTERCEPTED = {
+    "grad": True,
+    torch_internals.OTHER_NAME_OF_GRAD: True,
+    "data": False,
+    "grad_dtype": False,
+}
 
 
 def install() -> None:

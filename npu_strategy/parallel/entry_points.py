@@ -10,6 +10,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -189,11 +190,13 @@ def _run_backward(
         # One thread is needed until that has a lock:
         # https://github.com/pytorch/pytorch/blob/v2.13.0/torch/csrc/autograd/functions/tensor.cpp
         is_threaded = torch.autograd.is_multithreading_enabled() and not wanted
-        is_threaded &= not Lockstep.is_needed()
+        is_in_lockstep = Lockstep.is_needed()
+        is_outermost = torch_internals.current_pass() == -1
         is_plain = accumulates and not (wanted or create)
         with (
+            Lockstep.running if is_in_lockstep and is_outermost else nullcontext(),
             accumulation.backward_pass(is_plain),
-            torch.autograd.set_multithreading_enabled(is_threaded),
+            torch.autograd.set_multithreading_enabled(is_threaded and not is_in_lockstep),
         ):
             return stock(roots, seeds, retain, create, wanted, *allowing, **options)
 

@@ -189,9 +189,12 @@ class Placement:
         # `functional_call`, the pass would go on through whatever made it, used or not. A
         # weight with hooks travels alone, so that they run as soon as its gradient is ready.
         tensors, entries, requires_grad = [tensor], [self._entry(tensor)], tensor.requires_grad
+        source = tensor.device
         for member in weights.groups[id(tensor)] if tensor.is_leaf else ():
             is_alike = member.is_leaf and member.requires_grad == requires_grad
             if member is tensor or not is_alike or torch_internals.has_hooks(member):
+                continue
+            if member.device != source:  # The step has offloaded it since the groups were made.
                 continue
             if devices not in (entry := self._entry(member)).made:
                 tensors.append(member)

@@ -7,6 +7,7 @@ unpacks gathers its whole group on all the devices, and only the latest groups a
 A hook turns off autograd's check for writes to what was saved, so both kinds of record make it.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ class Lockstep:
     """
 
     _living: LiveSet["Lockstep"] = LiveSet()
+    running = threading.RLock()
+    """Held during such a backward pass. Another thread waits for it to use a weight's `grad`."""
 
     def __init__(self) -> None:
         self._living.add(self)

@@ -32,6 +32,7 @@ from npu_strategy.parallel.split import (
     note_write,
     resolve,
 )
+from npu_strategy.parallel.torch_internals import gradient_dtype
 from npu_strategy.parallel.transfers import scatter
 from npu_strategy.parallel.writes import writes_values_only
 
@@ -100,7 +101,7 @@ def _assign_data(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Non
         gradient = x.grad
         replace_weight(x, step.current(value))
         if gradient is not None and gradient.shape == value.shape:
-            gradient = gradient.to(value.device, value.dtype)
+            gradient = gradient.to(value.device, gradient_dtype(x))
             x.grad = gradient if is_weight(x) else copy_to_first(gradient)
         return
     is_alike = type(value) is type(x) is Split and value.cut.is_like(x.cut)
@@ -122,6 +123,8 @@ def replace_weight(weight: Any, values: Tensor) -> None:
     """Make the object `weight` a parameter with the memory of `values`, sharded or plain."""
     with torch_internals.InferenceMode(False), torch.no_grad():
         new: Any = as_weight(values, weight.requires_grad)
+    if (dtype := gradient_dtype(weight)) is not weight.dtype:
+        new.grad_dtype = dtype
     vars(new).update(attributes_of(weight))
     # A `Memory` knows its members by their objects, which are about to change places.
     memory = new.shared_data if isinstance(new, Wrapper) else None
@@ -158,6 +161,14 @@ def _read_version(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> An
         return func(*args)
 
 
+def _use_gradient_dtype(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Read or set a weight's `grad_dtype` on its pieces, which are the leaves."""
+    if not is_weight(args[0]):
+        raise Decline
+    answers = [func(piece, *args[1:]) for piece in args[0].pieces]
+    return answers[0]
+
+
 def _refuse_hook(step: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
     if not is_weight(args[0]):
         raise Decline
@@ -173,3 +184,5 @@ HANDLERS: dict[Any, Handler] = {
     torch_internals.get_version: _read_version,
     Tensor.register_post_accumulate_grad_hook: _refuse_hook,
 }
+if _GRAD_DTYPE := getattr(Tensor, "grad_dtype", None):  # It came with torch 2.10.
+    HANDLERS |= dict.fromkeys((_GRAD_DTYPE.__get__, _GRAD_DTYPE.__set__), _use_gradient_dtype)

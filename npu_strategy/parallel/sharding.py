@@ -50,7 +50,9 @@ def shard(module: M, devices: Sequence[int]) -> M:
         replace_weight(weight, _in_pieces(weight, cut, weight.dtype))
         if gradient is not None:
             weight.grad = _in_pieces(gradient, cut, gradient.dtype)
-    return module.to(npu(devices[0]))
+    # A model that was loaded whole is sharded by its first call, which may be for inference.
+    with torch_internals.InferenceMode(False):
+        return module.to(npu(devices[0]))
 
 
 def _weights_to_shard(module: nn.Module) -> list[Tensor]:
@@ -174,6 +176,10 @@ def _install() -> None:
     for classes in torch_internals.FOREACH_CLASSES:
         classes.append(Split)
     split.on_gathered_weight.append(_report_gathered_weight)
+    # Compiled code, such as an optimizer's step, leaves a call on a sharded tensor to Python.
+    # Dynamo would go on to compile the rules, again for each device and shape.
+    for handler in (Wrapper.__torch_function__, Wrapper.__torch_dispatch__):
+        torch_internals.never_compile(handler)
 
 
 TABLE = Table(

@@ -230,6 +230,11 @@ def _use_counter() -> Callable[[int], int] | None:
     return next(filter(None, (getattr(m, "_storage_Use_Count", None) for m in modules)), None)
 
 
+def gradient_dtype(leaf: Tensor) -> torch.dtype | None:
+    """Return the dtype of a leaf's gradient, or None for any. Torch 2.10 made it a choice."""
+    return getattr(leaf, "grad_dtype", leaf.dtype)
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Keep `torch.compile` out of a function. `torch.compiler.disable` would import Dynamo."""
     _set_frame_strategy(function.__code__, _FrameStrategy(_SKIP_FRAME, _SKIP_FRAME))

@@ -19,6 +19,8 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _ANYWHERE = """set_ batch_norm native_batch_norm instance_norm batch_norm_update_stats
     fused_moving_avg_obs_fake_quant rrelu_with_noise rrelu_with_noise_ data_ptr const_data_ptr
     storage untyped_storage __dlpack__ record_stream is_set_to"""
+# Other functions whose names begin with an underscore may write to anything, but these only read.
+_READING = "_weight_norm _weight_norm_interface"
 # These change what their first argument is, and not its values.
 _RESHAPING = """as_strided_ detach_ rename_ resize_ resize_as_ share_memory_ squeeze_ swapaxes_
     swapdims_ t_ transpose_ unsqueeze_"""
@@ -43,7 +45,8 @@ def _writes_to(func: Any) -> Literal["any", "first", "out"]:
     module = f"{getattr(getattr(func, '__objclass__', func), '__module__', None)}."
     if not module.startswith("torch.") or module.startswith(("torch._ops", "torch.distributed")):
         return "any"
-    if name in _ANYWHERE.split() or (name.startswith("_") and not name.endswith("__")):
+    is_private = name.startswith("_") and not name.endswith("__")
+    if name in _ANYWHERE.split() or (is_private and name not in _READING.split()):
         return "any"
     return "first" if is_in_place(name) else "out"
 

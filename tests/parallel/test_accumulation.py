@@ -163,6 +163,56 @@ def test_a_look_from_inside_the_step_does_too():
     )
 
 
+def test_a_batch_that_arrives_while_another_thread_makes_the_sum_is_not_lost(monkeypatch):
+    def interrupted(rows, destination):
+        sums = stock(rows, destination)
+        monkeypatch.undo()
+        thread.start(), thread.join(0.2)
+        return sums
+
+    parallel, plain, stock = (
+        DataParallel(Lambda(forward)),
+        Lambda(forward),
+        comm.reduce_add_coalesced,
+    )
+    with parallel.no_sync():
+        parallel(BATCHES[0]).backward()
+        thread = threading.Thread(target=parallel(BATCHES[1]).backward)
+        monkeypatch.setattr(comm, "reduce_add_coalesced", interrupted)
+        assert parallel.module.head.weight.grad is not None
+        thread.join()
+    (plain(BATCHES[0]) + plain(BATCHES[1])).backward()
+    torch.testing.assert_close(parallel.module.head.weight.grad.cpu(), plain.head.weight.grad)
+
+
+@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="needs `Tensor.grad_dtype`")
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_gradient_may_have_another_dtype_than_its_weight(shard):
+    def gradients(wrap):
+        module = Lambda(forward).bfloat16()
+        module.layer.weight.grad_dtype = torch.float32
+        model = wrap(module)
+        module.head.weight.grad_dtype = torch.float32
+        for batch in BATCHES.bfloat16():
+            with getattr(model, "no_sync", nullcontext)():
+                model(batch).backward()
+        return [(weight.grad, weight.grad_dtype.itemsize) for weight in module.cpu().parameters()]
+
+    found = gradients(lambda module: DataParallel(module, shard=shard))
+    torch.testing.assert_close(found, gradients(lambda module: module), atol=0.03, rtol=0.03)
+
+
+def test_a_weight_that_was_made_in_inference_mode_does_not_stop_the_others():
+    module, plain = Lambda(forward), Lambda(forward)
+    parallel = DataParallel(module)
+    with torch.inference_mode():
+        module.head.bias.data = module.head.bias.clone()
+    with parallel.no_sync():
+        parallel(BATCHES[0]).backward()
+    plain(BATCHES[0]).backward()
+    torch.testing.assert_close(module.layer.weight.grad.cpu(), plain.layer.weight.grad)
+
+
 def test_a_gradient_keeps_its_weights_order_in_memory():
     parallel = DataParallel(nn.Conv2d(2, 3, 2).to(memory_format=torch.channels_last))
     with parallel.no_sync():

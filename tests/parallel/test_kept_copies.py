@@ -298,6 +298,24 @@ def _fill(name, tensor=None):
 
 
 @pytest.mark.full
+def test_a_layer_that_the_step_offloads_is_not_sent_until_it_is_back(sent):
+    def forward(self, x):
+        h = x @ self.table
+        self.head.cpu()
+        h = self.layer(h)
+        assert (3, 3) not in sent
+        self.head.weight.data.mul_(2)
+        return self.head.to(x.device)(h)
+
+    def model():
+        module = Lambda(forward)
+        module.register_buffer("table", torch.randn(6, 4))
+        return module
+
+    with torch.no_grad():
+        torch.testing.assert_close(model()(X), DataParallel(model(), DEVICES)(X).cpu())
+
+
 def test_another_process_may_write_to_a_weight():
     parallel = DataParallel(Model())
     with Peer() as peer:

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import threading
 from functools import partial
 
 import pytest
@@ -348,6 +349,55 @@ def test_a_gradient_cannot_be_read_while_it_arrives():
     (loss := parallel(IDS)).register_hook(lambda _: model.table.weight.grad)
     with pytest.raises(RuntimeError, match="Read it after `backward` has returned"):
         loss.backward()
+
+
+def test_another_thread_gets_a_gradient_once_it_has_arrived():
+    (parallel, expected), seen = pair(), []
+    thread = threading.Thread(target=lambda: seen.append(parallel.module.table.weight.grad))
+    (loss := parallel(IDS)).register_hook(lambda _: thread.start() or thread.join(0.1))
+    loss.backward(), thread.join()
+    expected(IDS).backward()
+    torch.testing.assert_close(on_cpu(seen), [expected.table.weight.grad])
+
+
+def test_a_loaded_model_can_be_trained_after_a_first_call_in_inference_mode():
+    parallel, expected = pair()
+    parallel = torch.load(saved(parallel), map_location="cpu", weights_only=False)
+    with torch.inference_mode():
+        parallel(IDS)
+    assert not any(weight.is_inference() for weight in parallel.parameters())
+    for model in (parallel, expected):
+        train(model, optim.SGD(model.parameters(), 0.1), steps=1)
+    assert_same(parallel, expected)
+
+
+def test_weight_norm_leaves_its_weights_in_pieces():
+    def make():
+        nn.utils.parametrizations.weight_norm((model := Net()).body[2])
+        return model
+
+    parallel, expected = pair(make)
+    for model in (parallel, expected):
+        train(model, optim.SGD(model.parameters(), 0.1), steps=1)
+    assert_same(parallel, expected)
+    assert_in_pieces(parallel)
+
+
+@pytest.mark.full
+@pytest.mark.one_lane
+def test_a_compiled_optimizer_step_does_not_compile_the_rules():
+    def backend(graph, inputs):
+        devices.update(x.device.index for x in inputs if isinstance(x, torch.Tensor))
+        return graph
+
+    (parallel, expected), devices = pair(), set()
+    for model in (parallel, expected):
+        model(IDS).backward()
+    torch.compile(optim.SGD(parallel.parameters(), 0.1).step, backend=backend)()
+    optim.SGD(expected.parameters(), 0.1).step()
+    assert devices <= {0, None}
+    assert_same(parallel, expected)
+    assert_in_pieces(parallel)
 
 
 def test_an_overflow_on_the_last_device_skips_the_step():

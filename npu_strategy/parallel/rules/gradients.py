@@ -1,6 +1,7 @@
 """Rules for a split tensor's own place in autograd, which in truth belongs to its pieces."""
 
 import weakref
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from npu_strategy.parallel import torch_internals
 from npu_strategy.parallel.crossing import Gradients
 from npu_strategy.parallel.late_hooks import Junction, junction_behind
+from npu_strategy.parallel.regathering import Lockstep
 from npu_strategy.parallel.rules.call import Call
 from npu_strategy.parallel.split import (
     Earlier,
@@ -99,9 +101,16 @@ def get_grad(call: Call) -> Tensor | None:
         )
     if graph_pieces(x) is None or is_returned(x):
         return make_whole(x).grad
-    _collect(x)
-    _keep_collecting(x)
-    return x.whole_grad
+    with _between_passes(x):
+        _collect(x)
+        _keep_collecting(x)
+        return x.whole_grad
+
+
+def _between_passes(x: Wrapper) -> AbstractContextManager[Any]:
+    """Wait until no other thread's backward pass is adding to the pieces of a weight's gradient."""
+    must_wait = is_weight(x) and torch_internals.current_pass() == -1
+    return Lockstep.running if must_wait else nullcontext()
 
 
 def _collect(x: Wrapper) -> None:
@@ -158,10 +167,11 @@ def set_grad(call: Call) -> None:
     if graph_pieces(x) is None or is_returned(x):
         make_whole(x).grad = make_whole(value)
         return
-    for tensor in sources(x):
-        tensor.grad = None
-    x.whole_grad = value
-    _keep_collecting(x)
+    with _between_passes(x):
+        for tensor in sources(x):
+            tensor.grad = None
+        x.whole_grad = value
+        _keep_collecting(x)
 
 
 def _is_bypassed(x: Wrapper) -> bool:
