@@ -63,6 +63,8 @@ class GradientSums:
         self._devices = devices
         self.counts: Counter[str] = Counter()
         """How often gradients were summed over the devices, by what carried them."""
+        self.arrivals = 0
+        """How often gradients have come, whether they were summed or held back."""
         self._blocks: list[None] = []
         self._held: dict[int, _Held] = {}
         self._streams: Streams | None = None
@@ -84,6 +86,7 @@ class GradientSums:
 
     def add_up(self, weights: Sequence[Tensor], rows: list[Gradients]) -> Gradients:
         """Return each weight's gradient, or None if it is held back. Each device has a row."""
+        self.arrivals += 1
         if (self._blocks or self._held) and _passes and all(_passes.copy().values()):
             with transferring():
                 columns = map(self._hold_back, weights, zip(*rows, strict=True))

@@ -17,7 +17,7 @@ from npu_strategy.parallel.placement import Placement
 from npu_strategy.parallel.slowness import MeasuredStep
 from npu_strategy.parallel.step import Step, active
 from npu_strategy.parallel.verify import VerifiedStep
-from npu_strategy.parallel.weights import Weights
+from npu_strategy.parallel.weights import Round, Weights
 
 _logger = logging.getLogger("npu_strategy.parallel")
 _UNCOMPILED = "Compiled modules run uncompiled. To compile them, use `npu_ddp`."
@@ -35,7 +35,7 @@ class Engine:
         torch_internals.check()
         self.devices = tuple(devices)
         self.sums = GradientSums(self.devices)
-        self._kept = KeptCopies()
+        self._kept, self._round = KeptCopies(), Round()
         weakref.finalize(self, self._kept.clear).atexit = False  # A graph may outlive the engine.
         self._must_verify = verify
         self._calls: Counter[bool] = Counter()
@@ -70,7 +70,7 @@ class Engine:
             thread_state.stay_on_these_cores()
             if any(map(torch_internals.is_compiled, modules)):
                 self._say(_UNCOMPILED)
-            weights = Weights(self.devices, modules, self._kept, self.sums)
+            weights = Weights(self.devices, modules, self._kept, self.sums, self._round)
             step = self._new_step(Placement(self.devices, weights), batch)
             try:
                 with step:

@@ -200,7 +200,7 @@ class Placement:
                 tensors.append(member)
                 entries.append(entry)
         rows = _kept_or_sent(weights, tensors, entries)
-        _hand_out(tensors, entries, rows, devices, weights.sums.add_up)
+        _hand_out(tensors, entries, rows, devices, weights.add_up)
         return entries[0]
 
     def _take_up_kept_copies(self, weights: Weights) -> None:

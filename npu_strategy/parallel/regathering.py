@@ -42,7 +42,7 @@ def latest_within(groups: Iterable[T], size_of: Callable[[T], int], room: int) -
 
 
 class Lockstep:
-    """Lives for as long as a graph may gather sharded weights, or sum their gradients.
+    """Lives for as long as a graph may gather sharded weights, or sum many sets of gradients.
 
     Backward must then run on one thread. With a thread for each device, one could run far ahead,
     and would pile up its own whole gradients and the copies that it has gathered for the others.

@@ -6,6 +6,7 @@ of them is freed too (`regathering.py`), so no device comes to hold the whole mo
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -31,11 +32,13 @@ from npu_strategy.parallel.split import (
     Split,
     copy_to_first,
     is_sharded,
+    is_weight,
     meta_of,
     recorded,
     use,
 )
 from npu_strategy.parallel.transfers import Cut, gather, memory_order, scatter, transferring
+from npu_strategy.parallel.weak import follow
 
 # A group has at most this many bytes, and at most this share of the model's. A weight that is
 # larger travels alone.
@@ -74,6 +77,8 @@ class SplitOperands:
         """Those whose copies are kept, the latest used first."""
         self._cast: torch.dtype | None = None
         self._freeing: Freeing | None = None
+        self._casts: dict[_Key, tuple[Hashable, list[weakref.ref[Tensor]]]] = {}
+        """The stamps and converted pieces of weights, which live while a graph holds them."""
 
     def pieces(self, x: Split, cut: Cut) -> Sequence[Tensor]:
         """Return the values of `x`, to be read, cut as given."""
@@ -114,7 +119,7 @@ class SplitOperands:
 
     def clear(self) -> None:
         """Free the copies, at the end of a step and before a backward pass."""
-        groups, self._groups = self._groups, []
+        groups, self._groups, self._casts = self._groups, [], {}
         if groups and groups[0] and torch_internals.current_pass() == -1:
             keep_for_backward([(each.source, each.tensors) for each in groups[0].values()])
 
@@ -146,8 +151,7 @@ class SplitOperands:
         forms = [Form(m.cut, m.shape, m.dtype, memory_order(meta_of(m))) for m in members]
         pieces = sent = list(map(use, members))
         if is_cast := dtype is not x.dtype:
-            with transferring():
-                sent = [[piece.to(dtype) for piece in own] for own in pieces]
+            sent = [self._cast_pieces(member, dtype) for member in members]
         on_sum = functools.partial(_note_sum, self._on_sum, self._lockstep)
         casts = in_rows(forms, sent) if is_cast else None
         rows = all_gather(forms, in_rows(forms, pieces), casts, on_sum)
@@ -160,6 +164,17 @@ class SplitOperands:
             copies[id(member), dtype] = _Copies(member, stamp, tensors, source)
         self._groups.insert(0, copies)
         return copies[id(x), dtype]
+
+    def _cast_pieces(self, x: Split, dtype: torch.dtype) -> list[Tensor]:
+        """Convert the pieces of `x`. A graph that uses a weight many times holds one conversion."""
+        stamp, earlier = self._casts.get((id(x), dtype), (None, []))
+        pieces = [piece for each in earlier if (piece := follow(each)) is not None]
+        if len(pieces) != len(x.pieces) or stamp != _stamp(x):
+            with transferring():
+                pieces = [piece.to(dtype) for piece in x.pieces]
+            if is_weight(x):
+                self._casts[id(x), dtype] = _stamp(x), list(map(weakref.ref, pieces))
+        return pieces
 
 
 class _Weights:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from npu_strategy.parallel import comparison, torch_internals
 from npu_strategy.parallel.accumulation import GradientSums
-from npu_strategy.parallel.broadcasts import send
-from npu_strategy.parallel.crossing import Streams
+from npu_strategy.parallel.broadcasts import AddUp, send
+from npu_strategy.parallel.crossing import Gradients, Streams
 from npu_strategy.parallel.kept_copies import KeptCopies
+from npu_strategy.parallel.regathering import Lockstep
 from npu_strategy.parallel.split import Split
 from npu_strategy.parallel.transfers import npu
 
@@ -20,6 +21,9 @@ _GROUP_BYTES = 32 * 2**20
 # A comparison makes the host wait. Copies that are less than this share of all the weights' bytes,
 # such as a plain training step's buffers, are sent again instead.
 _SHARE_WORTH_KEEPING = 0.1
+# A device's thread may run ahead in backward, and hold the weights' gradients once for each call.
+# So a pass through more calls than this runs on one thread.
+_CALLS_WITH_THREADS = 2
 
 ORDINARY = (Tensor, nn.Parameter)
 
@@ -27,6 +31,23 @@ ORDINARY = (Tensor, nn.Parameter)
 def can_travel(tensor: Tensor, source: torch.device) -> bool:
     """Say whether a tensor is an ordinary dense one on `source`."""
     return tensor.device == source and tensor.layout is torch.strided and not tensor.is_nested
+
+
+class Round:
+    """Counts the calls with gradients that come before one backward pass.
+
+    A siamese network makes two, and an unrolled one makes many. The last round's count is the guess
+    for this one's. A wrong guess costs a transfer or a comparison, and never changes a result.
+    """
+
+    def __init__(self) -> None:
+        self.calls, self.expected, self._arrivals = 0, 1, 0
+
+    def note_call(self, sums: GradientSums) -> None:
+        """Count a call. It begins a new round if gradients have come since the last one."""
+        if sums.arrivals != self._arrivals:
+            self.calls, self.expected, self._arrivals = 0, self.calls, sums.arrivals
+        self.calls += 1
 
 
 class Weights:
@@ -37,6 +58,7 @@ class Weights:
         modules: The step's modules.
         kept: The copies that last from one step to the next.
         sums: Adds up the copies' gradients.
+        this_round: The earlier steps that still await a backward pass.
     """
 
     def __init__(
@@ -45,9 +67,18 @@ class Weights:
         modules: Sequence[nn.Module],
         kept: KeptCopies,
         sums: GradientSums,
+        this_round: Round,
     ) -> None:
         self.devices, self.modules, self.sums, self._kept = devices, modules, sums, kept
-        self._is_update_due = torch.is_grad_enabled() and not sums.is_accumulating
+        self.add_up: AddUp = sums.add_up
+        """What a graph calls to sum the gradients of the copies."""
+        self._is_update_due = False
+        if torch.is_grad_enabled():
+            this_round.note_call(sums)
+            is_last = this_round.calls == this_round.expected
+            self._is_update_due = is_last and not sums.is_accumulating
+            if this_round.calls > _CALLS_WITH_THREADS:
+                self.add_up = functools.partial(_add_up_in_lockstep, Lockstep(), sums)
         self.will_recompute = False
         """Whether the backward pass is likely to use the weights again, as in checkpointing."""
         self._for_recomputation = KeptCopies()
@@ -141,6 +172,13 @@ class Weights:
         """Drop the copies that were set aside."""
         self.will_recompute = False
         self._for_recomputation.clear()
+
+
+def _add_up_in_lockstep(
+    lockstep: Lockstep, sums: GradientSums, weights: Sequence[Tensor], rows: list[Gradients]
+) -> Gradients:
+    """Sum gradients. Through this function's arguments, a graph holds `lockstep`."""
+    return sums.add_up(weights, rows)
 
 
 def detached(copies: Iterable[Tensor]) -> list[Tensor]:

@@ -297,7 +297,6 @@ def _fill(name, tensor=None):
     torch.npu.synchronize(FIRST)
 
 
-@pytest.mark.full
 def test_a_layer_that_the_step_offloads_is_not_sent_until_it_is_back(sent):
     def forward(self, x):
         h = x @ self.table
@@ -316,6 +315,7 @@ def test_a_layer_that_the_step_offloads_is_not_sent_until_it_is_back(sent):
         torch.testing.assert_close(model()(X), DataParallel(model(), DEVICES)(X).cpu())
 
 
+@pytest.mark.full
 def test_another_process_may_write_to_a_weight():
     parallel = DataParallel(Model())
     with Peer() as peer:
@@ -366,6 +366,34 @@ def test_only_what_has_changed_is_sent(sent):
         parallel.module.scale.data.add_(1)
         parallel(X)
     assert sent == [(6,)]
+
+
+def test_calls_before_one_backward_pass_share_their_copies(sent):
+    def gradients(model):
+        model.zero_grad(), sent.clear()
+        sum(model(X[:, :4] * scale).square().mean() for scale in range(4)).backward()
+        found = on_cpu([weight.grad for weight in model.parameters()])
+        torch.optim.SGD(model.parameters(), 0.01).step()
+        return found
+
+    plain = Lambda(lambda self, x: self.head(self.layer(x)))
+    parallel = DataParallel(copy.deepcopy(plain), DEVICES)
+    for transfers in (2, 1, 1):
+        torch.testing.assert_close(gradients(plain), gradients(parallel))
+        assert sent.count((3, 3)) == transfers
+
+
+def test_the_gradients_of_many_calls_do_not_pile_up():
+    def peak(calls):
+        parallel.zero_grad()
+        loss = sum(parallel(torch.ones(4, 128)).sum() for _ in range(calls))
+        torch.npu.reset_peak_memory_stats(1)
+        before = torch.npu.memory_allocated(1)
+        loss.backward()
+        return torch.npu.max_memory_allocated(1) - before
+
+    parallel = DataParallel(nn.Linear(128, 128), DEVICES)
+    assert peak(12) < 3 * parallel.module.weight.nbytes
 
 
 def test_copies_from_other_streams_are_not_used(sent):

@@ -294,6 +294,25 @@ def test_the_weights_that_are_cast_before_they_travel_are_those_that_autocast_ca
             torch.testing.assert_close(*on_cpu([found, expected]), atol=0.05, rtol=0.02)
 
 
+def test_a_graph_holds_one_cast_of_a_weight_that_it_uses_many_times():
+    class Unrolled(nn.Sequential):
+        def forward(self, x, times):
+            for _ in range(times):
+                x = super().forward(x)
+            return x.sum()
+
+    def held(times):
+        before = torch.npu.memory_allocated(1)
+        with torch.autocast("npu", torch.bfloat16):
+            loss = parallel(torch.ones(4, 256), times)
+        assert loss.requires_grad
+        return torch.npu.memory_allocated(1) - before
+
+    layers = [nn.Linear(256, 256, bias=False) for _ in range(4)]
+    parallel = DataParallel(Unrolled(*layers), DEVICES, shard=True)
+    assert held(4) < 1.2 * held(1)
+
+
 @pytest.mark.one_lane
 @pytest.mark.parametrize("passes", [0, 1])
 def test_a_dropped_graph_leaves_nothing_for_the_garbage_collector(passes):
