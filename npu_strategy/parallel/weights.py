@@ -14,6 +14,7 @@ from npu_strategy.parallel.kept_copies import KeptCopies
 from npu_strategy.parallel.regathering import Lockstep
 from npu_strategy.parallel.split import Split
 from npu_strategy.parallel.transfers import npu
+from npu_strategy.parallel.weak import LiveSet
 
 # Weights travel, and their gradients are summed, in groups of about this many bytes. Until its sum
 # is made, a group's gradients take memory twice.
@@ -33,8 +34,18 @@ def can_travel(tensor: Tensor, source: torch.device) -> bool:
     return tensor.device == source and tensor.layout is torch.strided and not tensor.is_nested
 
 
+class _Awaited:
+    """Sums the gradients of one call's copies. It lives for as long as that call's graph does."""
+
+    def __init__(self, sums: GradientSums, lockstep: Lockstep | None) -> None:
+        self._sums, self._lockstep = sums, lockstep
+
+    def __call__(self, weights: Sequence[Tensor], rows: list[Gradients]) -> Gradients:
+        return self._sums.add_up(weights, rows)
+
+
 class Round:
-    """Counts the calls with gradients that come before one backward pass.
+    """Counts the calls whose graphs await one backward pass.
 
     A siamese network makes two, and an unrolled one makes many. The last round's count is the guess
     for this one's. A wrong guess costs a transfer or a comparison, and never changes a result.
@@ -42,12 +53,16 @@ class Round:
 
     def __init__(self) -> None:
         self.calls, self.expected, self._arrivals = 0, 1, 0
+        self._awaited: LiveSet[_Awaited] = LiveSet()
 
-    def note_call(self, sums: GradientSums) -> None:
-        """Count a call. It begins a new round if gradients have come since the last one."""
-        if sums.arrivals != self._arrivals:
-            self.calls, self.expected, self._arrivals = 0, self.calls, sums.arrivals
-        self.calls += 1
+    def add_call(self, sums: GradientSums) -> AddUp:
+        """Count a call, and return what its graph must use to sum gradients."""
+        if sums.arrivals != self._arrivals:  # A backward pass has ended the round.
+            self._awaited, self.expected, self._arrivals = LiveSet(), self.calls, sums.arrivals
+        self.calls = len(list(self._awaited)) + 1
+        awaited = _Awaited(sums, Lockstep() if self.calls > _CALLS_WITH_THREADS else None)
+        self._awaited.add(awaited)
+        return awaited
 
 
 class Weights:
@@ -74,11 +89,9 @@ class Weights:
         """What a graph calls to sum the gradients of the copies."""
         self._is_update_due = False
         if torch.is_grad_enabled():
-            this_round.note_call(sums)
+            self.add_up = this_round.add_call(sums)
             is_last = this_round.calls == this_round.expected
             self._is_update_due = is_last and not sums.is_accumulating
-            if this_round.calls > _CALLS_WITH_THREADS:
-                self.add_up = functools.partial(_add_up_in_lockstep, Lockstep(), sums)
         self.will_recompute = False
         """Whether the backward pass is likely to use the weights again, as in checkpointing."""
         self._for_recomputation = KeptCopies()
@@ -172,13 +185,6 @@ class Weights:
         """Drop the copies that were set aside."""
         self.will_recompute = False
         self._for_recomputation.clear()
-
-
-def _add_up_in_lockstep(
-    lockstep: Lockstep, sums: GradientSums, weights: Sequence[Tensor], rows: list[Gradients]
-) -> Gradients:
-    """Sum gradients. Through this function's arguments, a graph holds `lockstep`."""
-    return sums.add_up(weights, rows)
 
 
 def detached(copies: Iterable[Tensor]) -> list[Tensor]:

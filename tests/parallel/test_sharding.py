@@ -371,9 +371,10 @@ def test_a_loaded_model_can_be_trained_after_a_first_call_in_inference_mode():
     assert_same(parallel, expected)
 
 
-def test_weight_norm_leaves_its_weights_in_pieces():
+@pytest.mark.parametrize("name", ["weight_norm", "spectral_norm"])
+def test_a_parametrization_leaves_its_weights_in_pieces(name):
     def make():
-        nn.utils.parametrizations.weight_norm((model := Net()).body[2])
+        getattr(nn.utils.parametrizations, name)((model := Net()).body[2])
         return model
 
     parallel, expected = pair(make)

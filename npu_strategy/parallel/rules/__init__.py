@@ -196,6 +196,7 @@ _TABLE: list[tuple[Rule, tuple[Any, ...], str]] = [
     (Rule(partial(views.shaped_like, method="reshape")), _TENSOR, "reshape_as"),
     (Rule(partial(views.shaped_like, method="expand")), _TENSOR, "expand_as"),
     (Rule(views.permute), _TORCH, "transpose permute t movedim moveaxis swapaxes swapdims .T .mT"),
+    (Rule(views.adjoint), _TORCH, ".H .mH"),
     (Rule(views.expand), _TORCH, "expand broadcast_to"),
     (Rule(views.broadcast_tensors), (torch,), "broadcast_tensors"),
     (Rule(views.reinterpret), _TORCH, "view_as_complex view_as_real"),

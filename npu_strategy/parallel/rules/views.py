@@ -150,6 +150,13 @@ def permute(call: Call) -> Any:
     return view_of(x, _views_of_pieces(call, x), x.cut.along(axis), meta)
 
 
+def adjoint(call: Call) -> Any:
+    """Run `H` or `mH`, which only transpose a real tensor."""
+    if call.input.dtype.is_complex:
+        raise Decline
+    return permute(call)
+
+
 @functools.cache
 def _probe(ndim: int, split_axis: int) -> Tensor:
     """Make a meta tensor in which only the split axis has length 2, to show where that goes."""
