@@ -86,6 +86,13 @@ class _Loader:
         except ImportError as error:
             if module.__name__ in advisers and (advice := advisers[module.__name__]()):
                 error.msg = f"{error}\n{advice}"
+                vars(error)["advice"] = advice
+            raise
+        except RuntimeError as error:
+            # torch raises this from a plug-in's ImportError, and users read only the last error.
+            advice = getattr(error.__cause__, "advice", None)
+            if advice and advice not in str(error):
+                error.args = (f"{error}\n{advice}",)
             raise
         for step in after:
             step()

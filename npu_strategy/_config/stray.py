@@ -38,5 +38,22 @@ def stray_variables(environ: Mapping[str, str]) -> Iterator[str]:
         prefix, _, rest = name.partition("_")
         if prefix.upper() != "HCCL" or (prefix == "HCCL" and rest in known):
             continue
-        if guess := nearest(rest, known):
-            yield f"{name} is not a known variable of HCCL; did you mean HCCL_{guess}?"
+        if guesses := " or ".join(f"HCCL_{guess}" for guess in _guesses(rest, known)):
+            yield f"{name} is not a known variable of HCCL; did you mean {guesses}?"
+
+
+def _guesses(name: str, known: list[str]) -> list[str]:
+    """Return the names that `name` is short for, or else the one that it is spelt almost like.
+
+    One word in common is not enough: IB_DISABLE, carried over from NCCL, is not WHITELIST_DISABLE.
+    """
+    words = set(name.upper().split("_"))
+    longer = []
+    for other in known:
+        its_words = set(other.split("_"))
+        if words <= its_words and 2 * len(words) >= len(its_words):
+            longer.append(other)
+    if longer:
+        return longer
+    guess = nearest(name, known, likeness=0.8)
+    return [guess] if guess else []

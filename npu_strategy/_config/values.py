@@ -66,10 +66,10 @@ def squash(name: str) -> str:
     return re.sub(r"[-_\s\ufeff\u200b]", "", name).casefold()
 
 
-def nearest(word: str, names: Iterable[str]) -> str | None:
+def nearest(word: str, names: Iterable[str], likeness: float = 0.6) -> str | None:
     """Return the name that `word` is most likely a misspelling of, if any is close."""
     by_squashed = {squash(name): name for name in names}
-    matches = difflib.get_close_matches(squash(word[:100]), by_squashed, n=1)
+    matches = difflib.get_close_matches(squash(word[:100]), by_squashed, n=1, cutoff=likeness)
     return by_squashed[matches[0]] if matches else None
 
 

@@ -10,6 +10,7 @@ https://github.com/Lightning-AI/pytorch-lightning/blob/master/src/lightning/fabr
 https://github.com/Lightning-AI/pytorch-lightning/blob/master/src/lightning/fabric/utilities/seed.py
 https://github.com/Lightning-AI/pytorch-lightning/blob/master/src/lightning/pytorch/utilities/memory.py
 https://github.com/Lightning-AI/pytorch-lightning/blob/master/src/lightning/pytorch/callbacks/throughput_monitor.py
+https://github.com/Lightning-AI/pytorch-lightning/blob/master/src/lightning/pytorch/trainer/setup.py
 """
 
 import functools
@@ -297,6 +298,12 @@ def _accept_peak_flops(stock: Stock, monitor: Any, trainer: Any, *rest: Any, **n
         meter.available_flops = given["available_flops"]
 
 
+def _log_other_devices(stock: Stock, trainer: Any) -> None:
+    """Keep Lightning from warning of an unused GPU that is the NPU under `transfer_to_npu`."""
+    if not (transfer_to_npu.is_imported() and derives_from_ours(type(trainer.accelerator))):
+        stock(trainer)
+
+
 def _check_chip_first(stock: Stock, fabric: Any, *args: Any, **kwargs: Any) -> Any:
     """Refuse a precision that the chip lacks, before Fabric sets up a model."""
     if fabric.device.type == "npu":
@@ -321,6 +328,7 @@ _TRAINER_HELPERS: list[Any] = [
     ("utilities", "CombinedLoader.__iter__", loader_position.note_state_before_pass),
     (_DATA, "DistributedSamplerWrapper.__iter__", loader_position.note_state_before_order),
     ("loops.fetchers", "_DataFetcher.__next__", loader_position.note_state_before_fetch),
+    ("trainer.setup", "_log_device_info", _log_other_devices),
     ("tuner.batch_size_scaling", "is_oom_error", _is_oom_error),
     ("tuner.batch_size_scaling", "garbage_collection_cuda", _collect_garbage),
     ("callbacks", "ThroughputMonitor._update", _time_finished_work),

@@ -125,6 +125,10 @@ def test_user_errors_are_one_line(cli, words, message):
         ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, [], ["set PYTORCH_NPU_ALLOC_CONF"]),
         ({"HCCL_BUFFER_SIZE": "1"}, [], ["did you mean HCCL_BUFFSIZE?"]),
         ({"hccl_if_ip": "192.0.2.1"}, [], ["did you mean HCCL_IF_IP?"]),
+        ({"HCCL_EXEC_TIMOUT": "1"}, [], ["did you mean HCCL_EXEC_TIMEOUT?"]),
+        ({"HCCL_IFNAME": "eth0"}, [], ["did you mean HCCL_SOCKET_IFNAME?"]),
+        ({"HCCL_TIMEOUT": "1800"}, [], ["HCCL_CONNECT_TIMEOUT or HCCL_EVENT_TIMEOUT or HCCL_EXEC"]),
+        ({"HCCL_IB_DISABLE": "1", "HCCL_OP_COUNTER_ENABLE": "1", "HCCL_PATH": "/opt"}, [], []),
         ({"HCCL_RDMA_TC": "132", "HCCL_SOMETHING_NEW": "1"}, [], []),
     ],
 )

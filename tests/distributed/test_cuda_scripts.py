@@ -1,6 +1,7 @@
 """What scripts written for GPUs bring along: subclasses, `transfer_to_npu` and `fabric run`."""
 
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -92,7 +93,9 @@ def fit_as_on_gpus():
         ("npu", "ddp"),
     ]:
         options = {"devices": 2, "max_epochs": regression.EPOCHS, **QUIET}
-        trainer = pl.Trainer(accelerator=accelerator, strategy=strategy, **options)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "GPU available but not used")
+            trainer = pl.Trainer(accelerator=accelerator, strategy=strategy, **options)
         trainer.fit(CudaRegression())
         found.append(weights(trainer))
     strategy = fabric_strategies.DDPStrategy(process_group_backend="nccl")

@@ -25,6 +25,12 @@ from npu_strategy import _runtime
 cann = _runtime.find_cann()
 print(json.dumps([str(cann.acl), cann.version, cann.on_library_path]))
 """
+LOADS_ITS_PLUG_IN = """
+try:
+    import torch_npu
+except ImportError as error:
+    raise RuntimeError("Failed to load the backend extension") from error
+"""
 
 
 @pytest.fixture
@@ -166,6 +172,9 @@ def test_a_torch_npu_that_fails_without_cann_says_what_to_set(machine, install_c
     assert "ImportError: no libhccl.so\n" in said
     assert "NPU_STRATEGY_CONFIG=sim" in said
     assert "TORCH_DEVICE_BACKEND_AUTOLOAD=0" in said
+    (tmp_path / "packages/torch/__init__.py").write_text(LOADS_ITS_PLUG_IN)
+    said = run_python("import torch", config=None, check=False, **variables).stderr
+    assert said.partition("RuntimeError: Failed")[2].count("NPU_STRATEGY_CONFIG=sim") == 1
     home = install_cann()
     assert f"source {home}/set_env.sh" in error(ASCEND_HOME_PATH=home)
     assert error(LD_LIBRARY_PATH=home / "lib64").endswith("ImportError: no libhccl.so\n")
