@@ -19,8 +19,9 @@ from npu_strategy._backend import series
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
-# The last release of torch-npu whose source we have read for what its kernels leave to the CPU.
-_LAST_READ = "2.13"
+# The last release of torch-npu of which we know what its kernels leave to the CPU. For a newer one,
+# `test_the_host_no_longer_waits` shows under recorded kernels whether they still do.
+_LAST_KNOWN = "2.14"
 _REGISTRATION = re.compile(r"^PrivateUse1(?: \(inactive\))?: (.*?) ::", re.MULTILINE)
 
 # Registrations last as long as their library.
@@ -72,7 +73,7 @@ def has_kernel(name: str) -> bool:
 
 def is_known_release() -> bool:
     """Say whether we know which calls the installed torch_npu's kernels send to the CPU."""
-    return series(torch.__version__) <= series(_LAST_READ)
+    return series(torch.__version__) <= series(_LAST_KNOWN)
 
 
 @functools.cache
