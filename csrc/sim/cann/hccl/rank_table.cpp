@@ -23,11 +23,10 @@ uint32_t whole_number(const Json& value) {
 }
 
 // Only the 950's layout may give a value as a number.
-const Json& quoted(const Json& value) {
+void require_quotes(const Json& value) {
   if (!value.is_string) {
     fail(kHcclBadParameter, "its ", value.key, " is not in quotes");
   }
-  return value;
 }
 
 RankTable::Entry entry_of(const Json& device, const std::string& server) {
@@ -37,20 +36,24 @@ RankTable::Entry entry_of(const Json& device, const std::string& server) {
 std::vector<RankTable::Entry> entries_by_server(const Json& table) {
   const std::vector<Json>& servers = table.at("server_list").children;
   const Json* count = table.find("server_count");
-  if (count != nullptr && whole_number(quoted(*count)) != servers.size()) {
+  if (count != nullptr) {
+    require_quotes(*count);
+  }
+  if (count != nullptr && whole_number(*count) != servers.size()) {
     fail(kHcclBadParameter, "its server_count is ", count->scalar, ", but it lists ",
          servers.size());
   }
   std::vector<RankTable::Entry> entries;
   std::set<std::string> names;
   for (const Json& server : servers) {
-    const std::string& name = quoted(server.at("server_id")).scalar;
+    require_quotes(server.at("server_id"));
+    const std::string& name = server.at("server_id").scalar;
     if (name.empty() || !names.insert(name).second) {
       fail(kHcclBadParameter, "its server_id \"", name, "\" is empty or repeated");
     }
     for (const Json& device : server.at("device").children) {
-      quoted(device.at("rank_id"));
-      quoted(device.at("device_id"));
+      require_quotes(device.at("rank_id"));
+      require_quotes(device.at("device_id"));
       entries.push_back(entry_of(device, name));
     }
   }
@@ -58,7 +61,8 @@ std::vector<RankTable::Entry> entries_by_server(const Json& table) {
 }
 
 std::vector<RankTable::Entry> entries_of(const Json& table, std::string_view path) {
-  const std::string& version = quoted(table.at("version")).scalar;
+  require_quotes(table.at("version"));
+  const std::string& version = table.at("version").scalar;
   if (version == "2.0") {
     std::vector<RankTable::Entry> entries;
     for (const Json& device : table.at("rank_list").children) {
