@@ -35,11 +35,7 @@ _CAUSES = {
 def compile_part(part: Part, directory: Path) -> Path:
     """Compile and link in an empty directory, and return the library."""
     (directory / "build.ninja").write_text(_ninja_file(part, _find_compiler(part)))
-    print(
-        f"npu_strategy: building {part.title}. This happens once; "
-        "`npu-strategy build` does it ahead of time.",
-        file=sys.stderr,
-    )
+    print(f"npu_strategy: building {part.title}. This happens once.", file=sys.stderr)
     log = _run_ninja(directory)
     if log is not None:
         raise BuildError(f"Could not build {part.title}. {_explain(part, log)}")

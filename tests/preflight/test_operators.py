@@ -150,6 +150,7 @@ def test_one_note_says_what_torch_npu_would_add(results):
     (note,) = results["start"]["found"]
     assert (note["kind"], note["severity"]) == ("not_checked", "note")
     assert "Install torch-npu" in note["remedy"]
+    assert "pip install 'torch-npu==" in note["remedy"]
 
 
 @needs_torch_npu

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+from npu_strategy._backend import Installation
 from npu_strategy._sim.preflight.findings import Finding, Severity
 
 _SOURCE = "CANN's source, August 2026"
@@ -164,7 +165,8 @@ def without_torch_npu() -> Finding:
     )
     remedy = (
         "Install torch-npu, which needs no hardware. Its own kernels are then dry-run on each "
-        "call's real arguments, which adds its own checks and names what stays unchecked."
+        "call's real arguments, which adds its own checks and names what stays unchecked. "
+        f"Use an environment of its own. {Installation.find().how_to_mend()}"
     )
     return Finding("not_checked", "note", "all operators", message, remedy=remedy)
 
