@@ -2,7 +2,7 @@
 # Two servers with eight NPUs each. On the second, add: --set accelerate.machine_rank=1
 devices: 8
 hccl:
-  interface: eth0            # the network on which the hosts find each other
+  interface: eth0            # leave it out to take the one that routes to the first host
   connect_timeout: 10min     # ranks may start this far apart
   exec_timeout: 1h
   buffer_size: 200MiB        # each communicator takes twice this on each device
