@@ -360,7 +360,11 @@ def note_write(x: Wrapper) -> None:
     members = x.shared_data.members() if x.shared_data else [x]
     if x.shared_data:
         x.shared_data.writes += 1
-    increment_version([m for m in members if m.version_group == x.version_group])
+    counted = [member for member in members if member.version_group == x.version_group]
+    increment_version(counted)
+    # After a write, autograd hangs each view directly under its base, past any views between.
+    for member in counted:
+        member.view_parent = None
     if x.view_base is None and not views_of(x) and torch.is_grad_enabled():
         x.is_used = False  # The write gave the pieces new nodes, which nothing uses yet.
 

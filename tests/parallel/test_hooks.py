@@ -340,3 +340,19 @@ def test_idle_weights_of_a_functional_call_stay_out_of_its_graph():
     model = Lambda(forward)
     model.tasks = Lambda(lambda self, x, name: getattr(self, name)(x))
     assert_matches_cpu(model, X)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.enable_grad])
+def test_after_a_write_a_hook_on_a_view_misses_the_views_of_that_view(context):
+    def forward(self, x):
+        hidden = self.layer(x)
+        view = hidden.squeeze()
+        view_of_view = view.squeeze()
+        with context():
+            view.add_(1)
+        gathered(hidden)
+        assert view.grad_fn is not None  # This renews the node, as the hook needs.
+        view.register_hook(mix_rows)
+        return view.sin() + view_of_view.cos()
+
+    assert_matches_cpu(Lambda(forward), X)
