@@ -437,8 +437,12 @@ def _gather_members(memory: Memory) -> None:
     data = gather(memory.pieces, memory.cut, memory_order(memory.whole_meta))
     track_pieces(data, memory.pieces, memory.cut)
     memory.writes += 1  # Writes to `data` will reach the pieces without being counted.
+    # Each of these aliases has a version counter of its own, which the members of a group share.
+    aliases = {0: data_unlisted(data)}
     for member in memory.members():
-        _become_window(member, data)
+        if member.version_group not in aliases:
+            aliases[member.version_group] = data.data
+        _become_window(member, aliases[member.version_group])
 
 
 def track_pieces(whole: Tensor, pieces: Sequence[Tensor], cut: Cut) -> None:
@@ -448,16 +452,14 @@ def track_pieces(whole: Tensor, pieces: Sequence[Tensor], cut: Cut) -> None:
 
 
 def _become_window(x: Any, data: Tensor) -> None:
-    """Turn `x` into a `Gathered` whose whole lies in `data`, the gathered memory of its root."""
+    """Turn `x` into a `Gathered` whose whole has the memory and the version counter of `data`."""
     resolve(x)
     viewed = x.viewed_argument
     if isinstance(viewed, Gathered) and torch_internals.is_alias(viewed.whole, data):
         window = _window(viewed.whole.detach(), meta_of(x)).detach()  # It has the same counter.
         whole = torch_internals.as_custom_functions_view(attach(window, x.pieces, x.cut))
     elif x.view_base is None:
-        window = _window(data, meta_of(x))
-        own_counter = window.data if x.version_group else data_unlisted(window)
-        whole = attach(own_counter, x.pieces, x.cut)
+        whole = attach(_window(data, meta_of(x)).detach(), x.pieces, x.cut)
     else:
         # Under its parent, so that a hook there sees this view's gradient.
         is_view_of_view = x.view_parent is not None and x.view_parent.view_base is x.view_base

@@ -356,3 +356,27 @@ def test_after_a_write_a_hook_on_a_view_misses_the_views_of_that_view(context):
         return view.sin() + view_of_view.cos()
 
     assert_matches_cpu(Lambda(forward), X)
+
+
+def test_a_write_through_a_detached_alias_renews_a_gathered_views_node():
+    def forward(self, x):
+        hidden = self.layer(x)
+        alias, view = hidden.detach(), hidden.squeeze()
+        gathered(hidden)
+        view.register_hook(mix_rows)
+        alias.add_(1)
+        return view.sin()
+
+    assert_matches_cpu(Lambda(forward), X)
+
+
+def test_backward_refuses_a_gathered_tensor_that_was_written_to_through_a_detached_alias():
+    def forward(self, x):
+        hidden = self.layer(x)
+        alias = hidden.detach()
+        result = gathered(hidden).cummax(0).values * hidden.sin()
+        alias.add_(1)
+        return result
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        DataParallel(Lambda(forward))(X).sum().backward()
