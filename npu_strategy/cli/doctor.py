@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from npu_strategy.cli import network, options
+from npu_strategy.cli import options
 from npu_strategy.cli.output import print_json, print_table
 
 
@@ -44,6 +44,8 @@ def _seconds(text: str) -> float:
 
 
 def _print(report: dict[str, Any], *, all_patches: bool) -> None:
+    from npu_strategy.cli import network
+
     count = len(report["problems"])
     print(f"{count or 'No'} problem{'' if count == 1 else 's'} found.\n")
     for problem in report["problems"]:

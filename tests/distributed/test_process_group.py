@@ -246,3 +246,13 @@ def test_ranks_that_disagree_see_both_calls():
     for report in reports_when("disagrees"):
         assert "HcclAllReduce(8 x float32, sum)" in report
         assert "HcclAllReduce(7 x float32, sum)" in report
+
+
+def barrier_before_any_tensor():
+    dist.init_process_group("hccl")
+    dist.barrier()
+    return torch.ones(1, device="npu").device.type
+
+
+def test_a_barrier_may_come_before_any_other_use_of_the_device():
+    assert launch(barrier_before_any_tensor, size=1) == ["npu"]

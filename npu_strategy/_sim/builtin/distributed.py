@@ -30,6 +30,7 @@ def register() -> None:
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     """Make a process group: over the simulator's HCCL on one host, and over gloo between hosts."""
+    npu.init()  # A barrier allocates in C++, which would not wait for the allocator to be chosen.
     on_one_host, between_hosts = _factories()
     if _env.is_on(_env.SHAPES_ONLY):  # The other ranks do not run.
         return on_one_host(store, rank, size, _exec_timeout(timeout))
