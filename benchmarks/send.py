@@ -69,5 +69,8 @@ def measure() -> Iterator[Figure]:
     yield Figure("64 MiB", "4 KiB", large, small, 1)
     if not hasattr(torch.UntypedStorage, "_share_npu_"):
         raise Unavailable("the comparison with torch_npu needs torch-npu")
-    for case, theirs in times_of(ByTorchNpu).items():
+    # A segment can be exported only once. Each stream has its own, so the peer meets none of ours.
+    with torch.npu.stream(torch.npu.Stream()):
+        peer = times_of(ByTorchNpu)
+    for case, theirs in peer.items():
         yield Figure(case, "torch_npu", ours[case], theirs, 2)
