@@ -4,7 +4,7 @@ A step's mode sees only its own thread, and only until the step ends. Other writ
 tensor's version counter, unless they go through `.data`, whose result has a counter of its own. So
 `Tensor.data` is replaced by a descriptor that lists each such alias with its storage, and a `Watch`
 reads the counters of the aliases that overlap its tensor. Fused optimizers change no counter at
-all, so each optimizer's step counts as a write too.
+all, so each optimizer's step counts as a write too. `uncounted_writes.py` reports the others.
 
 After `b.data = a.data`, two tensors share memory and neither's counter shows a write to the other.
 So a watch also reads the counters of the other *owners*: the tensors whose `.data` was read or set.
@@ -19,7 +19,7 @@ import gc
 import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -289,13 +289,18 @@ def data_unlisted(tensor: Tensor) -> Tensor:
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """Count a write to each parameter that is being watched."""
-    if torch.compiler.is_compiling() or not _all_watches:  # A compiled step changes the counters.
+    """Count a write to each parameter, in whatever way the optimizer has made it."""
+    note_writes(weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def note_writes(tensors: Iterable[Tensor]) -> None:
+    """Count a write to the memory of these tensors, wherever that is being watched."""
+    if torch.compiler.is_compiling() or not _all_watches:  # Compiled code changes the counters.
         return
     with DisableTorchFunction():
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            for watch in _watches_on(weight):
-                watch.note_write(weight if watch._tensor_id == id(weight) else None)
+        for tensor in tensors:
+            for watch in _watches_on(tensor):
+                watch.note_write(tensor if watch._tensor_id == id(tensor) else None)
 
 
 def _watches_on(tensor: Tensor) -> list[Watch]:

@@ -29,6 +29,7 @@ from npu_strategy.parallel import (
     saved_copies,
     torch_internals,
     transformers_experts,
+    uncounted_writes,
 )
 from npu_strategy.parallel.crossing import cross, is_in_a_graph
 from npu_strategy.parallel.regathering import Lockstep
@@ -294,6 +295,7 @@ def _install_once() -> None:
     TABLE.require()
     native_apply.install(_apply)
     aliases.install()
+    uncounted_writes.install()
     accumulation.install()
     transformers_experts.TABLE.apply()
     torch_internals.run_uncompiled_when(active)

@@ -1,8 +1,8 @@
-"""Brings copies that a graph has saved up to date, if their source was written to through `.data`.
+"""Brings copies that a graph has saved up to date, after a write that changed no version counter.
 
-On one device a graph saves the tensor itself, so backward sees such a write. Here it saves copies:
-a weight's on the other devices, or a gathered activation's. Nothing in this file keeps a copy or
-its source alive, and nothing is sent again unless there was a write.
+On one device a graph saves the tensor itself, so backward sees such a write, as through `.data`.
+Here it saves copies: a weight's on the other devices, or a gathered activation's. Nothing in this
+file keeps a copy or its source alive, and nothing is sent again unless there was a write.
 """
 
 import itertools
@@ -121,8 +121,9 @@ class _Copies:
             if any(watch.held is not None for watch in self._watches):
                 return  # `source.data = new` has freed the old memory, and wrote nothing to it.
             raise RuntimeError(
-                "npu_dp cannot pass a write through `.data` on to a gathered copy that backward has"
-                " saved. Write to a clone of the tensor, or write after the backward pass."
+                "npu_dp cannot pass a write through `.data`, or by a collective, on to a gathered"
+                " copy that backward has saved. Write to a clone of the tensor, or write after the"
+                " backward pass."
             )
         for target, new in zip(targets, self._make(sources), strict=True):
             if target is not None:

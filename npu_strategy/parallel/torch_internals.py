@@ -163,6 +163,11 @@ _are_backward_hooks_full = _reader(nn.Module(), "_is_full_backward_hook")
 
 # torch/_ops.py and torch/csrc/utils/python_dispatch.cpp: operators.
 schema_of = _reader(torch.ops.aten.add.Tensor, "_schema")
+operator_names = _find("torch:_C._dispatch_get_all_op_names")
+#: Takes an operator's full name and a dispatch key's.
+has_kernel = _find("torch:_C._dispatch_has_kernel_for_dispatch_key")
+#: The dispatch keys that come after the one whose kernels change version counters.
+KEYS_AFTER_COUNTING = _find("torch:_C._after_ADInplaceOrView_keyset")
 #: The operator that `tensor.data = other` asks before it takes the memory of `other`.
 can_take_data = _find("torch:ops.aten._has_compatible_shallow_copy_type")
 #: A view that autograd does not know of, so that a later write to its base is no error.

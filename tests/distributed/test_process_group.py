@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 
+from npu_strategy.parallel import entry_points
 from tests.support.lanes import needs_built_in_device
 from tests.support.ranks import launch
 from tests.support.simulator import fault
@@ -159,6 +160,16 @@ def everything():
 @pytest.mark.parametrize("size", [2, 4])
 def test_collectives_are_exact_under_random_delays(size):
     assert launch(everything, size=size, config=DELAYS) == [("hccl", size)] * size
+
+
+def everything_after_a_step():
+    entry_points.install()
+    return everything()
+
+
+@pytest.mark.full
+def test_collectives_are_exact_once_npu_dp_watches_their_writes():
+    assert launch(everything_after_a_step) == [("hccl", 2)] * 2
 
 
 @needs_built_in_device

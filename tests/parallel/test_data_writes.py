@@ -1,4 +1,4 @@
-"""Writes that no version counter shows: through `.data`, from any thread and at any time."""
+"""Writes that no version counter shows: through `.data` or by an operator, from any thread."""
 
 import gc
 import threading
@@ -6,12 +6,13 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.nn import functional as F
 
 from npu_strategy import DataParallel
 from npu_strategy.parallel import aliases, entry_points
-from tests.parallel.support import FIRST, Lambda, assert_matches_cpu, on_cpu
-from tests.support import simulator
+from tests.parallel.support import DEVICES, FIRST, Lambda, assert_matches_cpu, on_cpu
+from tests.support import ranks, simulator
 
 X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
 
@@ -25,6 +26,7 @@ WRITES = {
     "by assignment": lambda w: lambda: setattr(w, "data", w.data * 2),
     "through a flat buffer": lambda w: partial(flattened(w).mul_, 2),
     "by a fused optimizer": lambda w: fused_optimizer(w).step,
+    "by a fused operator": lambda w: partial(fused_operator, w, torch.ones_like(w)),
     "to a twin": lambda w: partial(twin(w.data).detach().mul_, 2),
     "to the twin that it was tied to": lambda w: partial(tied(w, lambda t: t.data).mul_, 2),
     "to a twin that was detached": lambda w: partial(tied(w, torch.detach).mul_, 2),
@@ -62,6 +64,13 @@ def flattened(weight):
 def fused_optimizer(weight):
     weight.grad = torch.ones_like(weight)
     return torch.optim.SGD([weight], lr=0.5, fused=True)
+
+
+def fused_operator(weight, gradient):
+    options = {"weight_decay": 0, "momentum": 0, "lr": 0.5, "dampening": 0}
+    flags = {"nesterov": False, "maximize": False, "is_first_step": False}
+    with torch.no_grad():
+        torch._fused_sgd_([weight], [gradient], [], **options, **flags)
 
 
 def on_another_thread(function):
@@ -114,6 +123,61 @@ def test_backward_sees_a_write_to_a_weight_after_the_step(write, moment):
         output.square().sum().backward()
 
     assert_same_outcome(two_layers, run)
+
+
+COLLECTIVES = {
+    "into a tensor": lambda w: dist.all_gather_into_tensor(w, w * 2),
+    "into a view": lambda w: dist.reduce_scatter_tensor(w[1:], w[1:] * 2),
+    "asynchronously": lambda w: dist.all_to_all_single(w, w * 2, async_op=True).wait(),
+}
+
+
+def gradients_after_collectives():
+    """Return, for each collective and moment, the gradients on four devices and on one."""
+    dist.init_process_group("hccl")
+
+    def gradients(devices, collective, moment):
+        def write_if(now):
+            if now == moment:
+                on_another_thread(torch.no_grad()(partial(collective, module.head.weight)))
+
+        def forward(self, x):
+            h = self.layer(x)
+            before = self.head(h)
+            write_if("in the step")
+            return before + self.head(h)
+
+        module = Lambda(forward)
+        output = DataParallel(module, devices)(X)
+        write_if("before backward")
+        output.square().sum().backward()
+        return on_cpu([weight.grad for weight in module.parameters()])
+
+    found = {
+        (name, moment): [gradients(devices, collective, moment) for devices in (DEVICES, [0])]
+        for name, collective in COLLECTIVES.items()
+        for moment in ("never", "in the step", "before backward")
+    }
+    dist.destroy_process_group()
+    return found
+
+
+@pytest.mark.full
+def test_a_collectives_write_is_seen_as_on_one_device():
+    [found] = ranks.launch(gradients_after_collectives, size=1)
+    for (name, moment), (shared, alone) in found.items():
+        torch.testing.assert_close(shared, alone, atol=1e-4, rtol=1e-4, msg=f"{name}, {moment}")
+        assert torch.equal(alone[0], found[name, "never"][1][0]) == (moment == "never")
+
+
+def test_a_write_by_one_of_torch_npus_operators_is_noticed():
+    entry_points.install()
+    weight, *moments, gradient = (torch.ones(4, device=FIRST) for _ in range(4))
+    written, read = aliases.Watch(weight), aliases.Watch(gradient)
+    numbers = 0.9, 0.999, 0.5, 0.0, 0.9, 0.999, 1e-8
+    torch.ops.npu.npu_apply_adam_w(*numbers, gradient, None, False, False, out=[weight, *moments])
+    assert (written.writes(), read.writes()) == (1, 0)
+    assert (weight < 1).all()
 
 
 def test_an_alias_that_is_taken_in_inference_mode_is_followed():

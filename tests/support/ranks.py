@@ -144,8 +144,6 @@ def _be_rank(stem, function, arguments, config, variables):
     import npu_strategy
 
     try:
-        # A rank stands for a new process. A CUDA build of torch would tell Lightning of the fork.
-        torch.cuda._is_in_bad_fork = lambda: False
         os.setpgid(0, 0)
         # Out of the server's process group, a rank would outlive an interrupted test run.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -156,7 +154,7 @@ def _be_rank(stem, function, arguments, config, variables):
         os.environ.update(variables)
         # A rank stands for a fresh process. A CUDA build of torch would know it for a fork of one
         # that has counted the GPUs, and Lightning would refuse to fork it in turn.
-        sys.modules["torch"].cuda._is_in_bad_fork = lambda: False
+        torch.cuda._is_in_bad_fork = lambda: False
         if config:
             npu_strategy.configure({"runtime": "sim", **config})
         result = pickle.dumps({"value": function(*pickle.loads(arguments))})

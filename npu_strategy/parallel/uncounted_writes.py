@@ -1,0 +1,72 @@
+"""Notices the writes of operators that change no version counter, from any thread and at any time.
+
+Those are torch's collectives, its fused optimizers, and most of torch_npu's own operators that
+write. Other operators count their writes in a kernel for the dispatch key `ADInplaceOrView`. These
+have none, so each gets one here. It tells the watches of `aliases.py`, and leaves the counters
+alone, since a backward pass that one device accepts must not be refused.
+
+An operator drops out by itself once it has such a kernel of its own. torch makes those with
+https://github.com/pytorch/pytorch/blob/v2.13.0/tools/autograd/gen_inplace_or_view_type.py.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npu_strategy._tree import tensors_in
+from npu_strategy.parallel import aliases, torch_internals
+
+_KEY = "ADInplaceOrView"
+_FUSED_OPTIMIZERS = ("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
+_PREFIXES = ("c10d::", "npu::", *(f"aten::{name}" for name in _FUSED_OPTIMIZERS))
+
+
+def written_arguments(schema: torch.FunctionSchema) -> list[int]:
+    """Return the positions of the arguments that an operator writes to.
+
+    A collective's schema does not say so, but its name ends in an underscore and its results come
+    first. Nor do torch_npu's optimizers say so of their `out`.
+    """
+    if schema.name.startswith("c10d::"):
+        return [0] if schema.name.endswith("_") else []
+    return [
+        position
+        for position, argument in enumerate(schema.arguments)
+        if argument.name == "out" or (argument.alias_info and argument.alias_info.is_write)
+    ]
+
+
+def _kernel_for(operator: Any, positions: list[int]) -> Callable[..., Any]:
+    """Return a kernel that runs an operator, and reports a write to those of its arguments."""
+    names = [argument.name for argument in torch_internals.schema_of(operator).arguments]
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        try:
+            return operator.redispatch(keys & torch_internals.KEYS_AFTER_COUNTING, *args, **kwargs)
+        finally:
+            aliases.note_writes(tensors_in([given.get(names[at]) for at in positions]))
+
+    torch_internals.never_compile(kernel)
+    return kernel
+
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    """Return the library that holds a namespace's kernels. The cache keeps them alive."""
+    return torch.library.Library(namespace, "IMPL")
+
+
+def install() -> None:
+    """Give a kernel to each of those operators that has none yet."""
+    for full_name in torch_internals.operator_names():
+        if not full_name.startswith(_PREFIXES) or torch_internals.has_kernel(full_name, _KEY):
+            continue
+        namespace, _, name = full_name.partition("::")
+        name, _, overload = name.partition(".")
+        operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+        if positions := written_arguments(torch_internals.schema_of(operator)):
+            kernel = _kernel_for(operator, positions)
+            _library(namespace).impl(operator, kernel, _KEY, with_keyset=True)
