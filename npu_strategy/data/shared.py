@@ -111,7 +111,7 @@ class SharedLoader:
         ring = Ring(self.device, self._sizing)
         if (connection := connections.connect(self.name)) is None:
             raise self._ended()
-        with connection:
+        try:
             _send(connection, MessageType.EPOCH, self._identity)
             grants: deque[Grant | None] = deque()
             for _ in range(self._prefetch):
@@ -121,6 +121,9 @@ class SharedLoader:
                 batch = [ring.receive(grants.popleft(), message)]
                 _grant(ring, grants, connection)
                 yield batch.pop()
+        finally:
+            connection.close()
+            del ring  # An exception's traceback keeps this frame, and would keep the buffers too.
 
     def close(self) -> None:
         """Leave, so that no later epoch waits for this consumer. Exiting does the same."""

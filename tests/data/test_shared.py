@@ -8,6 +8,7 @@ import torch
 
 from npu_strategy.data import SharedLoader, connections, shared
 from tests.data.support import Mixed, Numbered, assert_same, number_of
+from tests.ipc.support import messages_out
 from tests.support.peers import Peer, eventually, kept, resources
 
 LENGTH = 12
@@ -154,8 +155,10 @@ def test_the_producers_death_is_raised_in_each_and_spoils_no_batch(name, peers):
 def test_the_producers_exception_is_raised_in_the_consumer_too(name, peers):
     (producer,) = peers(1)
     producer.begin(serve, name, {}, Numbered(raises_at=3))
-    with pytest.raises(KeyError, match="sample 3 is broken"):
+    before = messages_out()
+    with pytest.raises(KeyError, match="sample 3 is broken") as _still_held:
         list(SharedLoader(name))
+    eventually(lambda: messages_out() <= before)
     with pytest.raises(KeyError):
         producer.result()
 

@@ -1,5 +1,7 @@
 """torch's own loader, with workers that return NPU tensors."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -21,6 +23,7 @@ def test_its_batches_outlive_its_workers(start):
 
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_a_dataset_on_the_device_comes_back_when_the_workers_exit(batch_size):
+    gc.collect()  # What earlier tests have left in cycles would be counted too.
     rows = torch.arange(24.0, device="npu:0").view(8, 3)
     loader = DataLoader(
         TensorDataset(rows), batch_size, num_workers=2, multiprocessing_context=context
