@@ -69,8 +69,12 @@ class Listener:
             self._summary().last_line = text
 
     def cast_to_double(self) -> None:
-        # torch's own casts, as in its gradient scaler, are nothing that the user could change.
-        if (frame := stacks.caller()) and not stacks.is_frameworks(frame):
+        """Reports a cast, unless it is the training loop's own, which the user cannot change.
+
+        torch casts in its gradient scaler, and DeepSpeed for the gradients' norm.
+        """
+        frame = stacks.caller()
+        if frame and not (stacks.is_frameworks(frame) or stacks.is_in(frame, "deepspeed")):
             findings.record(_DOUBLE)
 
     def multiplied_on_cpu(self) -> None:
