@@ -58,9 +58,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _report(plan: "Plan") -> dict[str, Any]:
     """Return the plan as the data that `--json` prints, and from which the tables are made."""
+    from npu_strategy._backend import Installation
     from npu_strategy._config import stray_variables
 
     config = plan.config
+    notes = [*plan.notes, *stray_variables({**os.environ, **plan.variables})]
+    if config.as_cuda and Installation.find().torch_npu is None:
+        notes.append("as_cuda needs torch-npu, which is not installed here")
     unused = set() if config.runtime == "sim" else {"sim"}
     devices = None
     if plan.physical is not None:
@@ -70,7 +74,7 @@ def _report(plan: "Plan") -> dict[str, Any]:
         "overridden_by": {".".join(override.keys): override.origin for override in plan.overrides},
         "devices": devices,
         "environment": plan.variables | dict.fromkeys(plan.unset),
-        "notes": [*plan.notes, *stray_variables({**os.environ, **plan.variables})],
+        "notes": notes,
     }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from npu_strategy._backend import Installation
 from npu_strategy._config import load
 from npu_strategy._sim.libraries import SIMULATOR_DIRECTORY
 from tests.cli.support import COMMAND, npu_strategy
@@ -141,6 +142,12 @@ def test_variables_that_nothing_reads_are_noted(cli, variables, words, noted):
     for note, name, advice in zip(notes, variables, noted, strict=False):
         assert note.startswith(name)
         assert advice in note
+
+
+def test_as_cuda_without_torch_npu_is_noted(cli):
+    notes = json.loads(cli("check", "sim", "--json", "--set", "as_cuda=true")[1])["notes"]
+    is_noted = any(note.startswith("as_cuda needs torch-npu") for note in notes)
+    assert is_noted == (Installation.find().torch_npu is None)
 
 
 def test_settings_print_only_what_was_set():
