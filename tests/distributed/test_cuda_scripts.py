@@ -139,7 +139,8 @@ def test_as_cuda_comes_with_torch_and_leaves_compile_working():
         import sys
         import accelerate, torch
         assert "transformers.trainer" not in sys.modules
-        assert not accelerate.utils.is_cuda_available()
+        # A CUDA build of torch answers Accelerate with `torch.cuda.device_count()`.
+        assert accelerate.utils.is_cuda_available() == torch.backends.cuda.is_built()
         assert torch.cuda.is_available() and torch.cuda.device_count() == 4
 
         @torch.compiler.disable(recursive=False)  # Dynamo skips FSDP's code in the same way.

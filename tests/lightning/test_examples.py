@@ -26,5 +26,6 @@ def test_distilbert_follows_one_devices_loss_curve(tmp_path):
     result = run(sys.executable, script, *options, cwd=tmp_path, timeout=1800)
     losses = [float(loss) for loss in re.findall(r"│ \d+ +│ ([\d.]+)", result.stdout)]
     assert len(set(losses)) == 6
-    assert "summed over 3 NPUs 6 times" in result.stderr
+    # In each of the six steps, the weights travel in seven groups.
+    assert "summed over 3 NPUs 42 times" in result.stderr
     assert float(re.search(r"Largest difference: (\S+)", result.stdout)[1]) < 1e-3
