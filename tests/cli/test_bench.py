@@ -5,12 +5,10 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-import torch
 
-from npu_strategy import _sim
 from npu_strategy.cli.bench import chart, runner
 from npu_strategy.cli.bench.report import Figure, Report
-from tests.support.lanes import LANE
+from tests.support.lanes import needs_stock_transfers
 from tests.support.process import ROOT, run
 
 COMMAND = (sys.executable, "-m", "npu_strategy", "bench")
@@ -64,10 +62,7 @@ def test_an_unknown_topic_is_refused():
     assert "no topic 'brodcast'; choose from all_reduce, broadcast," in result.stderr
 
 
-@pytest.mark.skipif(
-    torch.backends.cuda.is_built() and isinstance(LANE, _sim.Vendor),
-    reason="torch_npu's own broadcast, which is a peer, needs a CPU build of torch",
-)
+@needs_stock_transfers
 @pytest.mark.parametrize(
     "topics",
     [

@@ -10,7 +10,7 @@ from torch.nn.parallel._functions import Broadcast
 
 import npu_strategy
 from tests.support import simulator
-from tests.support.lanes import needs_built_in_device
+from tests.support.lanes import needs_built_in_device, needs_stock_transfers
 from tests.support.ranks import launch
 
 
@@ -42,6 +42,7 @@ def compare_while_the_task_queues_lag(wrap):
                 compare_with_one_cpu(source, dtype, wrap)
 
 
+@needs_stock_transfers
 @pytest.mark.parametrize("setting", [{"PER_STREAM_QUEUE": 1}, {"TASK_QUEUE_ENABLE": 0}])
 def test_matches_one_cpu(setting):
     launch(compare_while_the_task_queues_lag, nn.DataParallel, hosts=0, **setting)
