@@ -1,5 +1,6 @@
 """Decides what runs in the place of one function, for one kind of call."""
 
+import importlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -44,6 +45,10 @@ def decide(function: Any, owner: Any, device: torch.device, args: Any, kwargs: A
         device: That of the tensors.
         args, kwargs: As in the call, with a `Form` for each tensor.
     """
+    # Fake tensors import Dynamo, and on torch 2.7 that fails while torch functions are disabled.
+    # This can go with that release. See `populate_builtin_to_tensor_fn_map` in
+    # https://github.com/pytorch/pytorch/blob/v2.7.1/torch/_dynamo/variables/torch_function.py.
+    importlib.import_module("torch._dynamo")
     widths = [size for form in _forms_in((args, kwargs)) for size in form.shape if size > 0]
     # Nothing of the job's sees this: neither checkpointing, nor `npu_dp`, nor a profiler's mode.
     with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
