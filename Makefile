@@ -40,6 +40,7 @@ endef
 CPP_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: demo test test-full test-releases release-check lint format native clean
+.PHONY: release-built-in release-vendor release-one-lane
 .PHONY: test-aarch64 test-newest-torch newest-torch site-release full-built-in full-vendor full-site-release
 
 demo: native
@@ -83,10 +84,18 @@ newest-torch: .venv/newest-torch/.installed
 	$(call install_inside,newest-torch)
 	@.venv/newest-torch/bin/pip list | grep '^torch '
 
-release-check: native .venv/torch-npu/.installed test-releases test-newest-torch test-aarch64
-	pytest -m release
-	$(call vendor,$(PYTEST) -m 'one_lane and not release')
-	$(call vendor,pytest -m 'release and not no_device')
+# This takes hours, so each part is a target that can be run alone. `make --keep-going` runs them all
+# whatever fails.
+release-check: test-releases test-newest-torch test-aarch64 release-built-in release-vendor release-one-lane
+
+release-built-in: native
+	pytest -m release $(TESTS)
+
+release-vendor: native .venv/torch-npu/.installed
+	$(call vendor,pytest -m 'release and not no_device' $(TESTS))
+
+release-one-lane: native .venv/torch-npu/.installed
+	$(call vendor,$(PYTEST) -m 'one_lane and not release' $(TESTS))
 
 lint: native .venv/torch-npu/.installed
 	ruff check
