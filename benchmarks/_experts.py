@@ -15,6 +15,8 @@ from npu_strategy import _runtime
 from npu_strategy._sim import recorder
 
 EXPERTS = (8, 32, 128)
+# Without it transformers loops over the groups' sizes, which recorded kernels leave at zero.
+HAS_STOCK_PRODUCT = hasattr(torch, "_grouped_mm")
 _TOKENS, _WIDTH, _CHOICES = 256, 64, 2
 
 
@@ -55,6 +57,8 @@ def figures() -> Iterator[Figure]:
     _runtime.require()
     if not _runtime.torch_npu():
         raise Unavailable("needs torch-npu")
+    if not HAS_STOCK_PRODUCT:
+        raise Unavailable("needs torch-npu 2.8 or newer, whose torch has grouped products")
     result = subprocess.run(
         [sys.executable, "-m", __name__],
         cwd=Path(__file__).parents[1],

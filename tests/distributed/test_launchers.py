@@ -179,13 +179,14 @@ def modelarts(host):
 @pytest.mark.release
 @pytest.mark.parametrize("command", ["run", "launch", "selftest"])
 @pytest.mark.parametrize("platform", [mindcluster, modelarts])
-def test_a_platform_by_its_variables(cluster, tmp_path, platform, command):
+def test_a_platform_by_its_variables(cluster, tmp_path, tmp_path_factory, platform, command):
     config = CONFIGS / f"{platform.__name__}.yaml"
     script = {"run": (*LIGHTNING, tmp_path), "launch": (*ACCELERATE, tmp_path), "selftest": ()}
     words = ["npu-strategy", command, "-c", config, *ON_ONE_SIMULATED_NPU, *script[command]]
     common = {"config": None, "MASTER_PORT": free_port()}
     if platform is modelarts:
-        common["RANK_TABLE_FILE"] = write_table(tmp_path / "table.json", 1, 1)
+        # The ranks' reports are all the JSON files in `tmp_path`.
+        common["RANK_TABLE_FILE"] = write_table(tmp_path_factory.mktemp("table") / "t.json", 1, 1)
     cluster.finish(*(cluster.start(host, *words, **common, **platform(host)) for host in (0, 1)))
     if command == "run":
         assert_lightning_trained(tmp_path)

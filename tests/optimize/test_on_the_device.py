@@ -111,7 +111,8 @@ def test_the_host_no_longer_waits(recorded):
 def test_the_launches_of_a_layer_do_not_grow_with_its_experts(recorded):
     layer = recorded[2]
     assert len(set(layer["optimized"])) == 1
-    assert layer["optimized"][0] < layer["stock"][0] < layer["stock"][-1]
+    if _experts.HAS_STOCK_PRODUCT:
+        assert layer["optimized"][0] < layer["stock"][0] < layer["stock"][-1]
 
 
 @pytest.mark.full

@@ -52,6 +52,8 @@ def launch(function, *arguments, size=2, hosts=1, config=None, check=True, **var
     grace = _GRACE_AFTER_A_FAILURE if check else _TIMEOUT
     job = (function.__module__, function.__name__, pickle.dumps(arguments), config)
     job += (environments, grace)
+    if _server(bool(config)).poll() is not None:  # An earlier test has failed by ending it.
+        _server.cache_clear()
     server = _server(bool(config))
     pickle.dump(job, server.stdin)
     server.stdin.flush()
