@@ -45,3 +45,4 @@ from npu_strategy._runtime.lifecycle import (
     require,
     start,
 )
+from npu_strategy._runtime.storages import follow_storage, use_count

@@ -69,11 +69,12 @@ class Memory:
     def storage(self) -> torch.UntypedStorage:
         """Return the one storage over these bytes. It keeps this object alive."""
         with _lock:
-            storage = self._storage() if self._storage else None
+            storage = _runtime.follow_storage(self._storage) if self._storage else None
             if storage is None:
+                if self._storage and (freed := self._storage()) is not None:
+                    vars(freed).pop(_OWNER, None)  # It would keep a producer from ending.
                 storage = self.new_storage()
                 run_unbroken(self.steps_to_adopt(storage))
-            storage._fix_weakref()  # type: ignore[attr-defined]
             return storage
 
     def new_storage(self) -> torch.UntypedStorage:

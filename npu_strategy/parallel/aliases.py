@@ -26,6 +26,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from npu_strategy import _runtime
 from npu_strategy.parallel import torch_internals
 from npu_strategy.parallel.torch_internals import DisableTorchFunction
 from npu_strategy.parallel.weak import LiveSet, follow
@@ -74,8 +75,8 @@ class Record:
 
     def users(self) -> float:
         """Count the tensors that use the storage. The result is infinite if torch cannot tell."""
-        storage = follow(self.storage)
-        return 0 if storage is None else torch_internals.users_of(storage)
+        storage = _runtime.follow_storage(self.storage)
+        return 0 if storage is None else _runtime.use_count(storage) - 1  # Less `storage` itself.
 
     def add(self, alias: Tensor, span: _Span) -> None:
         """List an alias without keeping it, or the storage, alive."""

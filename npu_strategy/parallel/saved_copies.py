@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from npu_strategy import _runtime
 from npu_strategy.parallel import aliases
 from npu_strategy.parallel.aliases import Watch, record_of
 from npu_strategy.parallel.torch_internals import (
@@ -49,7 +50,7 @@ class _Place(NamedTuple):
     def memory(self) -> Tensor | None:
         """Return a tensor at this place, with a new version counter, or None if it is freed."""
         record = self.record()
-        storage = None if record is None else follow(record.storage)
+        storage = None if record is None else _runtime.follow_storage(record.storage)
         if storage is None:
             return None
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.geometry)

@@ -8,9 +8,7 @@ Each heading gives the file that defines the names below it, under
 https://github.com/pytorch/pytorch/tree/v2.13.0.
 """
 
-import functools
 import inspect
-import math
 import operator
 import pkgutil
 import sys
@@ -21,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from npu_strategy import _runtime, _triggers
+from npu_strategy import _triggers
 from npu_strategy._applier import incompatible
 
 _missing: list[str] = []
@@ -93,7 +91,7 @@ base_of = _reader(Tensor, "_base")
 tensor_hooks = _reader(Tensor, "_backward_hooks")
 set_tensor_hooks = _find("torch:Tensor._backward_hooks.__set__")
 hooks_after_accumulation = _reader(Tensor, "_post_accumulate_grad_hooks")
-#: Tells torch that Python holds a tensor or a storage again.
+#: Tells torch that Python holds a tensor again.
 fix_weakref = _method(Tensor, "_fix_weakref")
 
 # torch/csrc/autograd/python_torch_functions_manual.cpp: the namespace that `torch._VF` reads.
@@ -103,7 +101,6 @@ VariableFunctions = _find("torch:_C._VariableFunctions")
 has_storage = _find("torch:_C._has_storage")
 is_alias = _find("torch:_C._is_alias_of")
 forbid_data_ptr = _find("torch:_C._set_throw_on_mutable_data_ptr")
-_address_of_storage = _reader(torch.UntypedStorage, "_cdata")
 #: Exchanges what two tensor objects stand for. `torch.utils.swap_tensors` would refuse a weight to
 #: which there is a weak reference, as there is to each of a recurrent layer's.
 swap_contents = _find("torch:_C._swap_tensor_impl")
@@ -220,19 +217,6 @@ def is_hooked(module: nn.Module) -> bool:
 def has_old_backward_hook(module: nn.Module) -> bool:
     """Say whether a module has a hook from the deprecated `register_backward_hook`."""
     return _are_backward_hooks_full(module) is False and bool(_backward_hooks(module))
-
-
-def users_of(storage: torch.UntypedStorage) -> float:
-    """Count the tensors that use a storage. The result is infinite if torch cannot tell."""
-    count = _use_counter()
-    return count(_address_of_storage(storage)) - 1 if count else math.inf  # Less `storage` itself.
-
-
-@functools.cache
-def _use_counter() -> Callable[[int], int] | None:
-    """Find the function that counts a storage's users. For torch 2.7, only torch_npu has it."""
-    modules = torch._C, getattr(_runtime.torch_npu(), "_C", None)
-    return next(filter(None, (getattr(m, "_storage_Use_Count", None) for m in modules)), None)
 
 
 def gradient_dtype(leaf: Tensor) -> torch.dtype | None:

@@ -29,7 +29,7 @@ class LiveSet(Generic[T]):
 
 
 def follow(reference: "weakref.ref[Any]") -> Any:
-    """Return the tensor or storage behind a weak reference, or None if it is gone.
+    """Return the tensor behind a weak reference, or None if it is gone.
 
     If only C++ still held the object, torch must be told that Python holds it again, as
     `torch.utils.weak.WeakIdRef` does.

@@ -10,9 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from npu_strategy import _C, ipc
-from npu_strategy.ipc import keeper, leaving, lifetimes
+from npu_strategy.ipc import borrowed, keeper, leaving, lifetimes
 from tests.ipc.support import (
     being_written,
     fill,
@@ -139,6 +140,18 @@ def test_memory_is_shared_until_the_end_and_views_and_graphs_follow_it():
     assert weight.grad.tolist() == [6] * 4
     received.add_(1)
     assert tail.tolist() == [4, 4]
+
+
+def test_a_dropped_tensor_to_which_torch_has_a_weak_reference_spoils_no_other():
+    with Peer() as producer:
+        received, dropped = producer(make, "t"), producer(make, "other")
+        producer(fill, "t", 3)
+        reference = StorageWeakRef(dropped.untyped_storage())
+        del dropped
+        producer.exit()
+    eventually(lambda: not borrowed._one_hold_of_each_producer())
+    assert reference.expired()
+    assert received.tolist() == [3] * 4
 
 
 def test_a_tensor_on_another_device_than_its_own_is_kept_too():
