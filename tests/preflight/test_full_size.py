@@ -61,14 +61,16 @@ def test_llama_7b_trains_in_mixed_precision_on_eight_devices_of_one_process(tmp_
 def test_the_peak_is_that_of_the_computed_run(options):
     def peak(**variables):
         sizes = ["small", "--tokens", 512, "--batch", 2, "--precision", "32-true"]
+        # Otherwise it depends on a timer whether torch_npu still holds DDP's first bucket.
+        variables["MULTI_STREAM_MEMORY_REUSE"] = 1
         result = run(sys.executable, LLAMA, *sizes, *options.split(), **variables)
         return int(re.search(r"peak of allocated bytes: (\d+)", result.stdout)[1])
 
     predicted, computed = peak(**{_env.SHAPES_ONLY: 1}), peak()
     print(f"predicted {predicted}, computed {computed}")
     # torch_npu's kernels hold more than the CPU's, such as a causal mask of 4 MiB for each layer.
-    most = 1.06 if isinstance(LANE, _sim.Vendor) else 1.01
-    assert 0.99 <= predicted / computed <= most
+    most = computed + 15 * 2**20 if isinstance(LANE, _sim.Vendor) else 1.01 * computed
+    assert 0.99 * computed <= predicted <= most
 
 
 # Nothing listens at that port, and no other host's launcher runs.
