@@ -176,7 +176,7 @@ OURS = [
     (assign, r(6, 4, 3), slice(2, 6), r(4, 1, 3)),
     (torch.sgn, r(6, 4)),  # Its gradient is zero by a flag, whatever its memory holds.
     (Tensor.copy_, r(6, 4), r(4)),
-    (Tensor.ldexp_, r(6, 4), r(6, 4)),  # No sample of torch 2.7's reaches this rule.
+    (Tensor.ldexp_, r(6, 4).detach(), r(6, 4).detach()),  # On torch 2.7 it has no derivative.
     (Tensor.fill_, r(6, 4), 3),
     (queries, r(6, 4, 3)),
     (lambda x: (x.detach(), x.data, x.cpu() * 2, x.to(x), x.to(x.device, copy=True)), r(6, 4)),
