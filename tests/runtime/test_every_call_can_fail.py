@@ -5,6 +5,7 @@ import faulthandler
 import functools
 import os
 import random
+import re
 from multiprocessing import forkserver
 
 import pytest
@@ -21,8 +22,9 @@ from tests.support.ranks import launch
 pytestmark = needs_torch_npu
 
 ACL_ERROR, HCCL_ERROR = 507899, 4
-# torch_npu throws in this destructor's call, and so ends the process with the error's text.
-ABORTS = "NPUGuardImpl::uncheckedSetDevice"
+# Nothing can catch an error of `aclrtSetDevice` in a destructor of torch_npu's, or where a thread of
+# autograd's selects its device. It ends the process with the error's text.
+ABORTS = re.compile(r"NPUGuardImpl::uncheckedSetDevice|frame #4: \S+::Engine::thread_main")
 AT_ONCE = 4
 SAMPLES, BATCH = 24, 6
 # What a worker calls until it has written two batches, and some more.
@@ -84,7 +86,7 @@ def sweep(calls_of_each):
         some = cases[start : start + AT_ONCE]
         outcomes = launch(fail_one_call, server, some, size=len(some), check=False)
         for case, outcome in zip(some, outcomes, strict=True):
-            if case[0] == "aclrtSetDevice" and outcome.error and ABORTS in outcome.output:
+            if case[0] == "aclrtSetDevice" and outcome.error and ABORTS.search(outcome.output):
                 raised.add(case[0])
             elif outcome.error:
                 wrong.append(f"{case}: {outcome.error}\n{outcome.output[-3000:]}")
