@@ -22,8 +22,8 @@ from tests.support.ranks import launch
 pytestmark = needs_torch_npu
 
 ACL_ERROR, HCCL_ERROR = 507899, 4
-# Nothing can catch an error of `aclrtSetDevice` in a destructor of torch_npu's, or where a thread of
-# autograd's selects its device. It ends the process with the error's text.
+# Nothing can catch an error of `aclrtSetDevice` in a destructor of torch_npu's, or where a thread
+# of autograd's selects its device. It ends the process with the error's text.
 ABORTS = re.compile(r"NPUGuardImpl::uncheckedSetDevice|frame #4: \S+::Engine::thread_main")
 AT_ONCE = 4
 SAMPLES, BATCH = 24, 6
