@@ -16,8 +16,8 @@ def follow_storage(reference: "weakref.ref[UntypedStorage]") -> "UntypedStorage 
     """Return the storage behind a weak reference, or None if its memory has been freed.
 
     On torch 2.7 the Python object outlives the memory for as long as C++ has a weak reference to
-    the storage, as preflight and `StorageWeakRef` do. Reviving that object would free it twice.
-    The count can go with that release. See `release_resources` in
+    the storage, as a `StorageWeakRef` or a collective has. Reviving that object would free it
+    twice. The count can go with that release. See `release_resources` in
     https://github.com/pytorch/pytorch/blob/v2.7.1/c10/core/StorageImpl.h.
     """
     storage: Any = reference()

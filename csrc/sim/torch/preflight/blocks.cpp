@@ -9,6 +9,7 @@
 
 #include "cann/visible_devices.h"
 #include "core/memory/tracker.h"
+#include "sim/torch/preflight/lifetimes.h"
 #include "sim/torch/preflight/lines.h"
 
 namespace npu::checks {
@@ -43,6 +44,7 @@ class BlockLog {
 
 // None of these is ever destroyed, since tensors are still being freed while the process exits.
 BlockLog* block_log = nullptr;
+LiveBlocks* blocks_in_use = new LiveBlocks;
 const std::vector<int>* physical_devices = nullptr;
 PyObject* on_out_of_memory = nullptr;
 
@@ -68,6 +70,11 @@ void track(int device, BlockAction action, uintptr_t address, size_t size) {
   const auto physical = static_cast<uint16_t>(physical_devices->at(device));
   const BlockEvent event{address, size, latest_place(), physical, action, current_pass()};
   block_log->add(event);
+  if (action == BlockAction::kAllocated) {
+    blocks_in_use->add(address, size);
+  } else if (action == BlockAction::kFreed) {
+    blocks_in_use->remove(address);
+  }
   if (action == BlockAction::kAllocated && current_operator() == nullptr) {
     // A storage is being resized, as FSDP does to gather weights. The next operator fills it.
     unplaced.push_back(event);
@@ -98,6 +105,8 @@ void track_core(int device, core::memory::Action action, uintptr_t address, size
 
 }  // namespace
 
+LiveBlocks& live_blocks() { return *blocks_in_use; }
+
 // Python calls these with the GIL held.
 #pragma GCC visibility push(default)
 extern "C" {
@@ -107,10 +116,12 @@ extern "C" {
 BlockTracker npu_checks_follow_blocks(PyObject* out_of_memory) {
   on_out_of_memory = Py_NewRef(out_of_memory);
   physical_devices = new std::vector<int>(cann::visible_devices(cann::kMaxDevices));
-  const auto start_log = [] { block_log = new BlockLog; };
-  start_log();
-  // Another thread may hold the log's lock at a fork.
-  pthread_atfork(nullptr, nullptr, start_log);
+  block_log = new BlockLog;
+  // Another thread may hold their locks at a fork.
+  pthread_atfork(nullptr, nullptr, [] {
+    block_log = new BlockLog;
+    blocks_in_use = new LiveBlocks;
+  });
   core::memory::set_tracker(&track_core);
   return &track;
 }

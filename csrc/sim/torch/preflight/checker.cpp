@@ -102,7 +102,7 @@ class Checker final : public sim::Observer, public device::KernelObserver, publi
     const std::scoped_lock lock(mutex_);
     Task task(*this, stream, function);
     for (const sim::Range& range : ranges) {
-      task.touch(range, nullptr, /*is_indexed=*/false);
+      task.touch(range, /*is_tensor=*/false, /*is_indexed=*/false);
     }
   }
 
@@ -120,7 +120,7 @@ class Checker final : public sim::Observer, public device::KernelObserver, publi
         const at::TensorBase& tensor = use.tensor;
         if (tensor.is_privateuseone() && tensor.layout() == c10::kStrided && tensor.numel() > 0) {
           shapes = c10::hash_combine(shapes, c10::hash<c10::IntArrayRef>()(tensor.sizes()));
-          task.touch(ranges_of(tensor, use.written), &tensor.storage(), &use == indexed);
+          task.touch(ranges_of(tensor, use.written), /*is_tensor=*/true, &use == indexed);
         }
       }
       note_shapes(shapes);
@@ -259,14 +259,16 @@ class Checker final : public sim::Observer, public device::KernelObserver, publi
     }
 
     // The ranges are those of one tensor or buffer, in the order of their addresses.
-    void touch(c10::ArrayRef<sim::Range> ranges, const c10::Storage* storage, bool is_indexed) {
+    void touch(c10::ArrayRef<sim::Range> ranges, bool is_tensor, bool is_indexed) {
       const Extent whole{extent_of(ranges.front()).begin, extent_of(ranges.back()).end};
+      std::optional<Lifetime> lifetime;
+      if (is_tensor) {
+        lifetime = live_blocks().lifetime_at(whole.begin);
+      }
       for (const sim::Range& range : ranges) {
         const Extent run = extent_of(range);
         Access access{name_, place_, range.written, is_indexed, is_indexed ? whole : run};
-        if (storage != nullptr) {
-          access.storage = storage->getWeakStorageImpl();
-        }
+        access.lifetime = lifetime;
         if (range.size > 0) {
           check_and_add(run, access);
         }
@@ -288,8 +290,8 @@ class Checker final : public sim::Observer, public device::KernelObserver, publi
 
     void race(const Access& earlier, const Access& later) {
       const char* kind = "race";
-      if (earlier.storage) {
-        kind = earlier.storage->expired() ? "race_on_reused_block" : "race_on_tensor";
+      if (earlier.lifetime) {
+        kind = earlier.lifetime->expired() ? "race_on_reused_block" : "race_on_tensor";
       }
       const Subject subject{
           kind,         name_,         place_,          later.written,

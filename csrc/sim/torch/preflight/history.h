@@ -1,13 +1,13 @@
 // For each range of bytes, the last write and each stream's last read since.
 #pragma once
 
-#include <c10/core/StorageImpl.h>
 #include <c10/util/FunctionRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <map>
 #include <optional>
 
+#include "sim/torch/preflight/lifetimes.h"
 #include "sim/torch/preflight/lines.h"
 #include "sim/torch/preflight/order.h"
 
@@ -31,8 +31,8 @@ struct Access {
   Extent extent;
   size_t stream = 0;
   uint64_t tick = 0;
-  // Whose memory it was, if a kernel made the access.
-  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage{};
+  // That of the tensor's block, if a kernel made the access.
+  std::optional<Lifetime> lifetime{};
 };
 
 class History {
