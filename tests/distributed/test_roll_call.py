@@ -57,6 +57,8 @@ def any_launcher(request, job, monkeypatch):
         job.has_agent = True
         job.stores.append(torch.distributed.TCPStore("127.0.0.1", job.port, is_master=True))
         monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+        monkeypatch.setenv("MASTER_PORT", str(job.port))
 
 
 @pytest.fixture
