@@ -66,7 +66,9 @@ def install() -> None:
             continue
         namespace, _, name = full_name.partition("::")
         name, _, overload = name.partition(".")
-        operator = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
-        if positions := written_arguments(torch_internals.schema_of(operator)):
+        overloads = getattr(getattr(torch.ops, namespace), name, None)
+        # A name may have kernels and no schema, and then nothing can call it.
+        operator = getattr(overloads, overload or "default", None)
+        if operator and (positions := written_arguments(torch_internals.schema_of(operator))):
             kernel = _kernel_for(operator, positions)
             _library(namespace).impl(operator, kernel, _KEY, with_keyset=True)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn import functional as F
 
 from npu_strategy import DataParallel
-from npu_strategy.parallel import aliases, entry_points
+from npu_strategy.parallel import aliases, entry_points, uncounted_writes
 from tests.parallel.support import DEVICES, FIRST, Lambda, assert_matches_cpu, on_cpu
 from tests.support import ranks, simulator
 
@@ -178,6 +178,19 @@ def test_a_write_by_one_of_torch_npus_operators_is_noticed():
     torch.ops.npu.npu_apply_adam_w(*numbers, gradient, None, False, False, out=[weight, *moments])
     assert (written.writes(), read.writes()) == (1, 0)
     assert (weight < 1).all()
+
+
+def test_an_operator_of_another_library_is_followed_and_a_kernel_without_one_is_passed_over():
+    with torch.library._scoped_library("npu", "FRAGMENT") as library:
+        library.define("test_write(Tensor read, *, Tensor(a!)? written) -> ()")
+        for name in ("test_write", "test_undefined"):
+            library.impl(name, lambda *_, **__: None, "PrivateUse1")
+        uncounted_writes.install()
+        read, written = (torch.ones(4, device=FIRST) for _ in range(2))
+        watches = aliases.Watch(read), aliases.Watch(written)
+        torch.ops.npu.test_write(read, written=written)
+        torch.ops.npu.test_write(read, written=None)
+    assert [watch.writes() for watch in watches] == [0, 1]
 
 
 def test_an_alias_that_is_taken_in_inference_mode_is_followed():
