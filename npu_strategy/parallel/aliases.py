@@ -152,7 +152,7 @@ class Watch:
     def __init__(self, tensor: Tensor) -> None:
         self.record, self._span, self._tensor_id = record_of(tensor), _span(tensor), id(tensor)
         self.held: Tensor | None = None
-        """The watched tensor, once something has told of a write to it."""
+        """The watched tensor or an alias of it, once something has told of a write to it."""
         self._aliases: list[Tensor] = []
         self._offset = 0
         self.record.watches.add(self)
@@ -168,7 +168,7 @@ class Watch:
         return self._offset + sum(map(torch_internals.version_of, self._aliases))
 
     def note_write(self, tensor: Tensor | None = None) -> None:
-        """Count a write that no alias shows. `tensor` is the watched one, if the caller has it."""
+        """Count a write that no alias shows. `tensor` is the watched one or an alias of it."""
         self._offset += 1
         if tensor is not None:
             self.held = tensor
@@ -298,10 +298,13 @@ def note_writes(tensors: Iterable[Tensor]) -> None:
     """Count a write to the memory of these tensors, wherever that is being watched."""
     if torch.compiler.is_compiling() or not _all_watches:  # Compiled code changes the counters.
         return
-    with DisableTorchFunction():
+    with DisableTorchFunction(), torch_internals.DisableTorchDispatch():
         for tensor in tensors:
             for watch in _watches_on(tensor):
-                watch.note_write(tensor if watch._tensor_id == id(tensor) else None)
+                if watch._tensor_id == id(tensor):
+                    watch.note_write(tensor)
+                else:  # The memory must last until the copies have been given its new values.
+                    watch.note_write(tensor.detach() if watch.held is None else None)
 
 
 def _watches_on(tensor: Tensor) -> list[Watch]:

@@ -1,9 +1,9 @@
 """Notices the writes of operators that change no version counter, from any thread and at any time.
 
-Those are torch's collectives, its fused optimizers, and most of torch_npu's own operators that
-write. Other operators count their writes in a kernel for the dispatch key `ADInplaceOrView`. These
-have none, so each gets one here. It tells the watches of `aliases.py`, and leaves the counters
-alone, since a backward pass that one device accepts must not be refused.
+Those are torch's collectives, its fused optimizers and unscaling, and most of torch_npu's own
+operators that write. Other operators count their writes in a kernel for the dispatch key
+`ADInplaceOrView`. These have none, so each gets one here. It tells the watches of `aliases.py`, and
+leaves the counters alone, since a backward pass that one device accepts must not be refused.
 
 An operator drops out by itself once it has such a kernel of its own. torch makes those with
 https://github.com/pytorch/pytorch/blob/v2.13.0/tools/autograd/gen_inplace_or_view_type.py.
@@ -19,8 +19,13 @@ from npu_strategy._tree import tensors_in
 from npu_strategy.parallel import aliases, torch_internals
 
 _KEY = "ADInplaceOrView"
-_FUSED_OPTIMIZERS = ("_fused_adagrad_", "_fused_adam_", "_fused_adamw_", "_fused_sgd_")
-_PREFIXES = ("c10d::", "npu::", *(f"aten::{name}" for name in _FUSED_OPTIMIZERS))
+# The starts of the full names of the operators that may need a kernel.
+_PREFIXES = (
+    "c10d::",
+    "npu::",
+    "aten::_amp_foreach_non_finite_check_and_unscale_",
+    *(f"aten::_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")),
+)
 
 
 def written_arguments(schema: torch.FunctionSchema) -> list[int]:

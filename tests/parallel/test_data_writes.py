@@ -27,6 +27,7 @@ WRITES = {
     "through a flat buffer": lambda w: partial(flattened(w).mul_, 2),
     "by a fused optimizer": lambda w: fused_optimizer(w).step,
     "by a fused operator": lambda w: partial(fused_operator, w, torch.ones_like(w)),
+    "by unscaling": lambda w: partial(unscale, w, w.new_zeros(1), w.new_full((1,), 0.5)),
     "to a twin": lambda w: partial(twin(w.data).detach().mul_, 2),
     "to the twin that it was tied to": lambda w: partial(tied(w, lambda t: t.data).mul_, 2),
     "to a twin that was detached": lambda w: partial(tied(w, torch.detach).mul_, 2),
@@ -71,6 +72,11 @@ def fused_operator(weight, gradient):
     flags = {"nesterov": False, "maximize": False, "is_first_step": False}
     with torch.no_grad():
         torch._fused_sgd_([weight], [gradient], [], **options, **flags)
+
+
+def unscale(weight, found, scale):
+    with torch.no_grad():
+        torch._amp_foreach_non_finite_check_and_unscale_([weight], found, scale)
 
 
 def on_another_thread(function):
@@ -145,6 +151,9 @@ def gradients_after_collectives():
             h = self.layer(x)
             before = self.head(h)
             write_if("in the step")
+            if moment == "to an activation":
+                with torch.no_grad():
+                    collective(h.detach())
             return before + self.head(h)
 
         module = Lambda(forward)
@@ -156,7 +165,7 @@ def gradients_after_collectives():
     found = {
         (name, moment): [gradients(devices, collective, moment) for devices in (DEVICES, [0])]
         for name, collective in COLLECTIVES.items()
-        for moment in ("never", "in the step", "before backward")
+        for moment in ("never", "in the step", "before backward", "to an activation")
     }
     dist.destroy_process_group()
     return found
@@ -167,7 +176,8 @@ def test_a_collectives_write_is_seen_as_on_one_device():
     [found] = ranks.launch(gradients_after_collectives, size=1)
     for (name, moment), (shared, alone) in found.items():
         torch.testing.assert_close(shared, alone, atol=1e-4, rtol=1e-4, msg=f"{name}, {moment}")
-        assert torch.equal(alone[0], found[name, "never"][1][0]) == (moment == "never")
+        is_unchanged = all(map(torch.equal, alone, found[name, "never"][1]))
+        assert is_unchanged == (moment == "never")
 
 
 def test_a_write_by_one_of_torch_npus_operators_is_noticed():
