@@ -31,7 +31,7 @@ struct Access {
   Extent extent;
   size_t stream = 0;
   uint64_t tick = 0;
-  // That of the tensor's block, if a kernel made the access.
+  // That of the tensor's block, if a kernel made the access and the block is known.
   std::optional<Lifetime> lifetime{};
 };
 

@@ -9,6 +9,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 namespace npu::checks {
 
@@ -28,21 +29,23 @@ class LiveBlocks {
     sizes_.erase(address);
   }
 
-  // Memory that is not an allocator's, such as another process's, gets one that never expires.
-  Lifetime lifetime_at(uintptr_t address) {
+  // Returns nothing for memory of which no allocator has told, such as another process's.
+  std::optional<Lifetime> lifetime_at(uintptr_t address) {
     const std::scoped_lock lock(mutex_);
     const auto after = sizes_.upper_bound(address);
     if (after == sizes_.begin()) {
-      return endless_;
+      return std::nullopt;
     }
     const auto& [begin, size] = *std::prev(after);
-    return address - begin < *size ? size : endless_;
+    if (address - begin >= *size) {
+      return std::nullopt;
+    }
+    return Lifetime(size);
   }
 
  private:
   std::mutex mutex_;
   std::map<uintptr_t, std::shared_ptr<const size_t>> sizes_;
-  std::shared_ptr<const size_t> endless_ = std::make_shared<const size_t>(0);
 };
 
 // The blocks of this process. blocks.cpp keeps them up to date.
