@@ -122,6 +122,15 @@ def core_in_charge() -> bool:
     return _state.core_in_charge
 
 
+def is_foreign_plugin() -> bool:
+    """Whether the job has given torch_npu a plug-in itself. Asking for its statistics then aborts.
+
+    `getDeviceStats` returns nothing for such a plug-in. This can go once it raises instead:
+    https://github.com/Ascend/pytorch/blob/9e73e708/torch_npu/csrc/npu/NPUPluggableAllocator.cpp
+    """
+    return not core_in_charge() and npu().get_allocator_backend() == "pluggable"
+
+
 def apply(config: Config) -> None:
     """Put the chosen allocator in place. This runs as the device starts, before any allocation.
 

@@ -171,6 +171,10 @@ def devices_with_memory() -> list[int]:
 
 
 def _has_had_memory(device: int) -> bool:
+    from npu_strategy._backend import allocator, torch_npu
+
+    if allocator.is_foreign_plugin():  # Then any device that is open may have had some.
+        return bool(torch_npu()._C._npu_hasPrimaryContext(device))
     # torch_npu's statistics also hold its settings, which are not zero on an unused device.
     statistics = npu().memory_stats(device).items()
     return any(value for name, value in statistics if name.startswith("reserved_bytes."))

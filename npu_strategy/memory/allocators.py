@@ -34,7 +34,7 @@ def started_npu() -> Any:
     """Start the device and return ``torch.npu``, unless its allocator cannot be asked safely."""
     _runtime.start()
     npu = _runtime.npu()
-    if not allocator.core_in_charge() and npu.get_allocator_backend() == "pluggable":
+    if allocator.is_foreign_plugin():
         raise RuntimeError(
             "torch_npu aborts the process if it is asked about a plug-in that "
             "change_current_allocator() installed. Install it with "

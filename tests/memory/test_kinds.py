@@ -182,3 +182,17 @@ def test_a_missing_library_or_symbol_is_named(plugin_library, tmp_path):
 def test_misuse_is_refused(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@needs_torch_npu
+@pytest.mark.full
+def test_a_job_that_gives_torch_npu_a_plugin_itself_ends_cleanly(plugin_library):
+    script = """
+        import os, torch
+        names = os.environ["LIBRARY"], "plugin_alloc", "plugin_free"
+        torch.npu.change_current_allocator(torch.npu.NPUPluggableAllocator(*names))
+        weight = torch.ones(4, device="npu", requires_grad=True)
+        (weight * 2).sum().backward()
+        print(weight.grad.device, weight.grad.sum().item())
+    """
+    assert run_python(script, LIBRARY=plugin_library).stdout.splitlines()[-1] == "npu:0 8.0"

@@ -69,7 +69,9 @@ class AcceleratorMixin:
         _runtime.check_health()
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
-        return dict(_runtime.npu().memory_stats(device))
+        from npu_strategy import memory
+
+        return memory.stats(device)
 
     def teardown(self) -> None:
         check_results()
