@@ -4,6 +4,7 @@ Lists are examined with ``map`` over torch's own methods: for a model's paramete
 would cost more than the transfer.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -44,6 +45,17 @@ def signature(tensors: Iterable[Tensor]) -> Signature:
     return tuple(map(_shape_and_dtype, tensors))
 
 
+@functools.lru_cache(64)
+def stands_for_others(cls: Any) -> bool:
+    """Whether a class of tensor handles its own operators, so that its bytes may not be its values.
+
+    `DTensor` and a functional collective's result are such. `npu_dp`'s split tensors are not, since
+    they get real memory when their address is asked for.
+    """
+    is_split = cls.__module__ == "torch.npu_strategy"
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_split
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Return the tensor itself if its bytes, in order, are its values, or else such a copy."""
     return all_plain([tensor])[0]
@@ -53,6 +65,11 @@ def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Apply `plain` to a list of tensors that are all on one device."""
     if not tensors:
         return []
+    for cls in filter(stands_for_others, set(map(type, tensors))):
+        raise TypeError(
+            f"A {cls.__name__} has no bytes of its own to send. Pass the ordinary tensor that it "
+            "stands for, as `wait()` or `to_local()` gives it."
+        )
     if any(map(Tensor._is_zerotensor, tensors)):
         tensors = list(map(_runtime.with_real_zeros, tensors))
     # The core refuses a null address, but a view of a freed storage has its offset for one.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from npu_strategy.comm import buffers
 from npu_strategy.parallel import comparison, torch_internals
 from npu_strategy.parallel.accumulation import GradientSums
 from npu_strategy.parallel.broadcasts import AddUp, send
@@ -31,7 +32,8 @@ ORDINARY = (Tensor, nn.Parameter)
 
 def can_travel(tensor: Tensor, source: torch.device) -> bool:
     """Say whether a tensor is an ordinary dense one on `source`."""
-    return tensor.device == source and tensor.layout is torch.strided and not tensor.is_nested
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.device == source and is_dense and not buffers.stands_for_others(type(tensor))
 
 
 class _Awaited:

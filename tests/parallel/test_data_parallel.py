@@ -8,6 +8,7 @@ import threading
 import pytest
 import torch
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanSquaredError
@@ -339,3 +340,32 @@ def test_sixteen_devices(transport):
     """
     config = f"{{runtime: sim, sim: {{devices: 16}}, comm: {{transport: {transport}}}}}"
     assert last_json(run_python(script, config=config, cwd=ROOT)) == list(range(16))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda self, h, pending: h @ pending(h).T,
+        lambda self, h, pending: h - pending(h.mean(0)),
+        lambda self, h, pending: h / pending(h.abs().sum()),
+        lambda self, h, pending: h * self.head(pending(h)),
+        lambda self, h, pending: torch.cat([h, pending(h)], 1),
+        lambda self, h, pending: (h * 2).copy_(pending(h)) + h,
+    ],
+)
+def test_a_tensor_without_memory_of_its_own_is_used_on_the_first_device(use):
+    def pending(tensor):
+        """A functional collective returns such a tensor."""
+        return AsyncCollectiveTensor(tensor.detach().as_subclass(torch.Tensor).clone())
+
+    def forward(self, x):
+        return use(self, self.layer(x), pending).clone()
+
+    assert_matches_cpu(Lambda(forward), torch.randn(8, 4))
+
+
+def test_our_collectives_refuse_a_tensor_without_memory_of_its_own():
+    pending = AsyncCollectiveTensor(torch.ones(4, device="npu:0"))
+    for call in (comm.broadcast, comm.scatter, lambda t, to: comm.broadcast_coalesced([t], to)):
+        with pytest.raises(TypeError, match="AsyncCollectiveTensor has no bytes of its own"):
+            call(pending, [0, 1])
