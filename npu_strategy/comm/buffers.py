@@ -65,7 +65,7 @@ def all_plain(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Apply `plain` to a list of tensors that are all on one device."""
     if not tensors:
         return []
-    for cls in filter(stands_for_others, set(map(type, tensors))):
+    if cls := next(filter(stands_for_others, set(map(type, tensors))), None):
         raise TypeError(
             f"A {cls.__name__} has no bytes of its own to send. Pass the ordinary tensor that it "
             "stands for, as `wait()` or `to_local()` gives it."

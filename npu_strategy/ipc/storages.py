@@ -71,8 +71,10 @@ class Memory:
         with _lock:
             storage = _runtime.follow_storage(self._storage) if self._storage else None
             if storage is None:
+                # On torch 2.7 a freed storage's Python object may live on. It must let go of this
+                # memory, or the process that sent it could not end.
                 if self._storage and (freed := self._storage()) is not None:
-                    vars(freed).pop(_OWNER, None)  # It would keep a producer from ending.
+                    vars(freed).pop(_OWNER, None)
                 storage = self.new_storage()
                 run_unbroken(self.steps_to_adopt(storage))
             return storage

@@ -151,7 +151,7 @@ def test_a_dropped_tensor_to_which_torch_has_a_weak_reference_spoils_no_other():
         producer.exit()
     eventually(lambda: not borrowed._one_hold_of_each_producer())
     assert reference.expired()
-    assert received.tolist() == [3] * 4
+    assert (received.device.type, received.tolist()) == ("npu", [3] * 4)
 
 
 def test_a_tensor_on_another_device_than_its_own_is_kept_too():

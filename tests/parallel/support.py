@@ -114,3 +114,11 @@ class Flops(TorchDispatchMode):
 
     def shares(self):
         return [self.by_device[index] / self.by_device.total() for index in DEVICES]
+
+
+def fused_sgd(weight, gradient, lr):
+    """Call a fused optimizer's operator by itself. It changes no version counter."""
+    options = {"weight_decay": 0, "momentum": 0, "lr": lr, "dampening": 0}
+    flags = {"nesterov": False, "maximize": False, "is_first_step": False}
+    with torch.no_grad():
+        torch._fused_sgd_([weight], [gradient], [], **options, **flags)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from npu_strategy import DataParallel
 from npu_strategy.parallel import aliases, entry_points, uncounted_writes
-from tests.parallel.support import DEVICES, FIRST, Lambda, assert_matches_cpu, on_cpu
+from tests.parallel.support import DEVICES, FIRST, Lambda, assert_matches_cpu, fused_sgd, on_cpu
 from tests.support import ranks, simulator
 
 X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
@@ -26,7 +26,7 @@ WRITES = {
     "by assignment": lambda w: lambda: setattr(w, "data", w.data * 2),
     "through a flat buffer": lambda w: partial(flattened(w).mul_, 2),
     "by a fused optimizer": lambda w: fused_optimizer(w).step,
-    "by a fused operator": lambda w: partial(fused_operator, w, torch.ones_like(w)),
+    "by a fused operator": lambda w: partial(fused_sgd, w, torch.ones_like(w), 0.5),
     "by unscaling": lambda w: partial(unscale, w, w.new_zeros(1), w.new_full((1,), 0.5)),
     "to a twin": lambda w: partial(twin(w.data).detach().mul_, 2),
     "to the twin that it was tied to": lambda w: partial(tied(w, lambda t: t.data).mul_, 2),
@@ -65,13 +65,6 @@ def flattened(weight):
 def fused_optimizer(weight):
     weight.grad = torch.ones_like(weight)
     return torch.optim.SGD([weight], lr=0.5, fused=True)
-
-
-def fused_operator(weight, gradient):
-    options = {"weight_decay": 0, "momentum": 0, "lr": 0.5, "dampening": 0}
-    flags = {"nesterov": False, "maximize": False, "is_first_step": False}
-    with torch.no_grad():
-        torch._fused_sgd_([weight], [gradient], [], **options, **flags)
 
 
 def unscale(weight, found, scale):

@@ -20,7 +20,7 @@ from npu_strategy import DataParallel, _runtime, comm
 from npu_strategy._sim.libraries import load_simulator
 from npu_strategy.parallel import aliases, comparison, saved_copies
 from tests.fusion.graphs import kernel_of
-from tests.parallel.support import DEVICES, FIRST, Lambda, on_cpu
+from tests.parallel.support import DEVICES, FIRST, Lambda, fused_sgd, on_cpu
 from tests.support import ranks, simulator
 from tests.support.peers import Peer, kept
 
@@ -102,10 +102,7 @@ def by_an_optimizer(weight, **options):
 
 
 def by_a_fused_operator(weight):
-    """Call a fused optimizer's operator by itself. It changes no version counter."""
-    options = {"weight_decay": 0, "momentum": 0, "lr": 1.0, "dampening": 0}
-    flags = {"nesterov": False, "maximize": False, "is_first_step": False}
-    torch._fused_sgd_([weight], [other(weight)], [], **options, **flags)
+    fused_sgd(weight, other(weight), 1.0)
 
 
 def swap(weight):
