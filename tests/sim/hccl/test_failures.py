@@ -112,6 +112,20 @@ def test_ranks_that_disagree_are_shown_both_calls():
     run(disagreement)
 
 
+def failing_together(rank):
+    data = warmed_up(rank)
+    # Both ranks find the disagreement at about the same moment, and race to record it.
+    for _ in range(1500):
+        rank.connect()
+        fails(None, r"rank . failed in HcclAllReduce", all_reduce, rank, data, 8 + rank.index)
+        assert async_error(rank) == PARA
+        call("HcclCommDestroy", rank.comm)
+
+
+def test_ranks_that_fail_together_are_all_shown_the_first_failure():
+    run(failing_together)
+
+
 def killed(rank):
     data = warmed_up(rank)
     # Shared memory that has no name cannot outlive its users.

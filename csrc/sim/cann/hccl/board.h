@@ -76,15 +76,21 @@ struct Seat {
   std::array<Channel, kMaxRanks> channels;  // by receiver
 };
 
-struct Board {
-  enum class Health : uint8_t { kSound, kFailing, kFailed };
+// A failure, as one thread has written it down for the other ranks.
+struct FailureRecord {
+  int32_t code;
+  std::array<char, 1024> text;
+};
 
+struct Board {
   std::atomic<uint32_t> ranks;
   std::atomic<uint32_t> changes;  // a futex
   std::atomic<uint32_t> sleepers;
-  std::atomic<Health> health;
-  int32_t failure_code;
-  std::array<char, 1024> failure_text;
+  // Ranks often fail at the same moment. Each thread fills a record of its own, and only then
+  // offers it as the first, so that a thread that loses the race can read the winner's at once.
+  std::atomic<uint32_t> records_taken;
+  std::atomic<uint32_t> first_failure;  // the number of its record, from 1; zero if none has failed
+  std::array<FailureRecord, size_t{4} * kMaxRanks> failure_records;
   std::atomic<bool> root_listens;
   Endpoint root;
   std::array<Seat, kMaxRanks> seats;

@@ -314,10 +314,9 @@ void Communicator::submit(Stream& stream, const Call& call,
       work(on);
     } catch (const Failure& failure) {
       report_failure(origin, Breakdown::kOther, failure.what());
-      self->group->record_failure(
+      const Failure first = self->group->record_failure(
           {hccl_code(failure.code()),
            text("rank ", self->rank, " failed in ", call.describe(), ": ", failure.what())});
-      const Failure first = self->group->failure().value_or(failure);
       // torch_npu reports only the code of a failed task. On hardware the reason is in CANN's log.
       std::fprintf(stderr, "[simulator] HCCL, rank %u: %s\n", self->rank, first.what());
       fail(first.code() == kHcclTimeout ? kRtWaitTimeout : kRtInternalError, first.what());
@@ -411,9 +410,7 @@ void Communicator::wait(const std::function<std::string()>& what, const Stream* 
 }
 
 void Communicator::break_with(const Failure& failure) const {
-  const Failure own(hccl_code(failure.code()), failure.what());
-  group->record_failure(own);
-  throw group->failure().value_or(own);
+  throw group->record_failure({hccl_code(failure.code()), failure.what()});
 }
 
 Handles<Communicator>& communicators() {

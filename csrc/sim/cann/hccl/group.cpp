@@ -157,28 +157,36 @@ bool Group::await_briefly(const std::function<bool()>& ready) const {
   } while (std::chrono::steady_clock::now() - start < kYieldFor);
   ++board().sleepers;
   const uint32_t seen = board().changes;
-  if (!ready() && board().health != Board::Health::kFailed) {
+  if (!ready() && board().first_failure == 0) {
     syscall(SYS_futex, &board().changes, FUTEX_WAIT, seen, &kSleepFor, nullptr, 0);
   }
   --board().sleepers;
   return ready();
 }
 
-void Group::record_failure(const Failure& failure) const {
-  auto sound = Board::Health::kSound;
-  if (board().health.compare_exchange_strong(sound, Board::Health::kFailing)) {
-    board().failure_code = failure.code();
-    std::strncpy(board().failure_text.data(), failure.what(), board().failure_text.size() - 1);
-    board().health = Board::Health::kFailed;
+Failure Group::record_failure(const Failure& own) const {
+  if (const auto first = failure()) {
+    return *first;
+  }
+  const uint32_t number = ++board().records_taken;
+  if (number <= board().failure_records.size()) {
+    FailureRecord& record = board().failure_records[number - 1];
+    record.code = own.code();
+    std::strncpy(record.text.data(), own.what(), record.text.size() - 1);
+    uint32_t none = 0;
+    board().first_failure.compare_exchange_strong(none, number);
     announce();
   }
+  return failure().value_or(own);
 }
 
 std::optional<Failure> Group::failure() const {
-  if (board().health != Board::Health::kFailed) {
+  const uint32_t number = board().first_failure;
+  if (number == 0) {
     return std::nullopt;
   }
-  return Failure(board().failure_code, board().failure_text.data());
+  const FailureRecord& record = board().failure_records[number - 1];
+  return Failure(record.code, record.text.data());
 }
 
 }  // namespace npu::sim::hccl

@@ -55,8 +55,9 @@ class Group {
   // Returns `ready()`, having waited a short while for it.
   bool await_briefly(const std::function<bool()>& ready) const;
 
-  // The first failure ends the communicator for every rank.
-  void record_failure(const Failure& failure) const;
+  // The first failure ends the communicator for every rank. Returns that one, which may not be
+  // `own`.
+  Failure record_failure(const Failure& own) const;
   std::optional<Failure> failure() const;
 
  private:

@@ -40,13 +40,13 @@ class Ranks final : public sim::RankObserver {
   void count_blocked(int change) override { blocked_ += change; }
 
   // It holds the failure back until Python has saved it. Once the failure is out, torch_npu's
-  // watchdog or the job's launcher may kill this process at any moment.
+  // watchdog or the job's launcher may kill this process at any moment. Only the first failure is
+  // saved, but a later one on another thread must wait for that too.
   void failed(Origin origin, sim::Breakdown cause, const std::string& details) override {
-    if (has_failed.exchange(true) || cause == sim::Breakdown::kOther) {
-      return;
-    }
     std::unique_lock lock(mutex_);
-    unsaved_ = {origin, details, cause};
+    if (!has_failed.exchange(true) && cause != sim::Breakdown::kOther) {
+      unsaved_ = {origin, details, cause};
+    }
     saved_.wait_for(lock, kLongestSave, [&] { return !unsaved_ || !is_watched_; });
   }
 
