@@ -121,6 +121,21 @@ def race_of_a_write_after_a_read():
     a.zero_()  # blamed
 
 
+def race_with_a_tensor_that_grows():
+    a = fresh(16)
+    with torch.npu.stream(side):
+        a.mul_(2)  # earlier
+    a.resize_(4096)  # blamed
+
+
+def clean_growth_after_a_wait():
+    a = fresh(16)
+    with torch.npu.stream(side):
+        a.mul_(2)
+    torch.npu.current_stream().wait_stream(side)
+    a.resize_(4096)
+
+
 def race_after_an_early_event():
     a = fresh(16)
     with torch.npu.stream(side):

@@ -5,6 +5,7 @@
 
 #include "sim/torch/kernel/host_memory.h"
 #include "sim/torch/kernel/lane.h"
+#include "sim/torch/kernel/observer.h"
 
 namespace npu::device {
 namespace {
@@ -38,6 +39,20 @@ at::Tensor same_coo_of(const at::Tensor& indices, const at::Tensor& values,
 
 c10::DataPtr borrowed(const c10::Storage& storage) {
   return {host_address(storage.data(), storage.nbytes()), c10::Device(c10::kCPU)};
+}
+
+// A storage that grows is copied to its new block. A checker must hear of that read now, since the
+// kernel's own uses are told once its tensors show the new block.
+void report_copy_from(const c10::Storage& storage) {
+  KernelObserver* observer = kernel_observer;
+  if (observer == nullptr || storage.nbytes() == 0) {
+    return;
+  }
+  const at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+      caffe2::TypeMeta::Make<uint8_t>());
+  bytes.unsafeGetTensorImpl()->set_sizes_contiguous({static_cast<int64_t>(storage.nbytes())});
+  observer->ran(lane().submitted_stream(), {{bytes, /*written=*/false}}, /*host_waits=*/false);
 }
 
 }  // namespace
@@ -100,6 +115,7 @@ const Aliases::StoragePair& Aliases::settle(const c10::Storage& host) {
                                                 lane().allocator(), /*resizable=*/true, device));
     return storages_.add({std::move(storage), host, host.data(), true});
   }
+  report_copy_from(pair->device);
   pair->device.set_data_ptr_noswap(std::move(block));
   pair->device.set_nbytes(host.nbytes());
   pair->aliased_bytes = host.data();
