@@ -1,16 +1,12 @@
 """Launches of one layer of experts, forward and backward, under recorded kernels."""
 
 import json
-import os
-import subprocess
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 import npu_strategy
-from benchmarks.harness import Figure, Unavailable
+from benchmarks.harness import Figure, Unavailable, under_recorded_kernels
 from npu_strategy import _runtime
 from npu_strategy._sim import recorder
 
@@ -59,15 +55,7 @@ def figures() -> Iterator[Figure]:
         raise Unavailable("needs torch-npu")
     if not HAS_STOCK_PRODUCT:
         raise Unavailable("needs torch-npu 2.8 or newer, whose torch has grouped products")
-    result = subprocess.run(
-        [sys.executable, "-m", __name__],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"NPU_STRATEGY_CONFIG": "sim", recorder.VARIABLE: "1"},
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    found = json.loads(result.stdout.splitlines()[-1])
+    found = under_recorded_kernels(__name__)
     for experts, ours, stock in zip(EXPERTS, found["optimized"], found["stock"], strict=True):
         yield Figure(f"a layer of {experts} experts", "stock", ours, stock, 1.0, "launches")
 

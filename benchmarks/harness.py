@@ -1,12 +1,19 @@
 """Times contenders side by side."""
 
+import json
 import multiprocessing
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from npu_strategy import _runtime
+from npu_strategy._sim import recorder
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["npu_strategy.data"])
@@ -33,6 +40,19 @@ def devices(count: int) -> list[int]:
     if _runtime.device_count() < count:
         raise Unavailable(f"needs {count} devices")
     return list(range(count))
+
+
+def under_recorded_kernels(module: str) -> Any:
+    """Run a module in a new process whose kernels are recorded. Return the JSON that it prints."""
+    result = subprocess.run(
+        [sys.executable, "-m", module],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"NPU_STRATEGY_CONFIG": "sim", recorder.VARIABLE: "1"},
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    )
+    return json.loads(result.stdout.splitlines()[-1])
 
 
 def seconds(function: Callable[..., object], *arguments: object) -> float:

@@ -8,12 +8,9 @@ import functools
 import gc
 import importlib.util
 import json
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,7 +18,7 @@ import torch
 
 import npu_strategy
 from benchmarks import _experts
-from benchmarks.harness import Figure, Unavailable
+from benchmarks.harness import Figure, Unavailable, under_recorded_kernels
 from npu_strategy._optimize.units import Unit
 from npu_strategy._sim import recorder
 
@@ -114,15 +111,7 @@ def measure() -> Iterator[Figure]:
         yield Figure(f"the check at a call: {what}", "the budget", seconds, _CHECK_BUDGET_S, 1)
     if not hasattr(sys.modules.get("torch_npu"), "_C"):
         raise Unavailable("needs torch-npu")
-    result = subprocess.run(
-        [sys.executable, "-m", __name__],
-        cwd=Path(__file__).parents[1],
-        env=os.environ | {"NPU_STRATEGY_CONFIG": "sim", recorder.VARIABLE: "1"},
-        stdout=subprocess.PIPE,
-        text=True,
-        check=True,
-    )
-    for shape, found in json.loads(result.stdout.splitlines()[-1]).items():
+    for shape, found in under_recorded_kernels(__name__).items():
         for case, key, target, unit in (
             ("launches", "launches", 1 / SHAPES[shape][1], "launches"),
             ("activations", "peak", None, "B"),

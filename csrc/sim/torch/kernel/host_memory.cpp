@@ -1,6 +1,5 @@
 #include "sim/torch/kernel/host_memory.h"
 
-#include <Python.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
@@ -9,6 +8,7 @@
 #include <utility>
 
 #include "sim/cann/control.h"
+#include "sim/torch/kernel/drain.h"
 #include "sim/torch/kernel/lane.h"
 
 namespace npu::device {
@@ -85,20 +85,7 @@ class RedirectingAllocator final : public c10::Allocator {
 
 }  // namespace
 
-void drain_current_stream() {
-  void* stream = lane().submitted_stream();
-  if (npusimStreamReady(stream)) {
-    return;
-  }
-  // The stream may be waiting for something that another Python thread has yet to launch.
-  const bool holds_gil = Py_IsInitialized() != 0 && PyGILState_Check() != 0;
-  PyThreadState* thread = holds_gil ? PyEval_SaveThread() : nullptr;
-  const int status = npusimDrainStream(stream);
-  if (holds_gil) {
-    PyEval_RestoreThread(thread);
-  }
-  TORCH_CHECK(status == 0, npusimLastError(), " (code ", status, ")");
-}
+void drain_current_stream() { drain_stream(lane().submitted_stream()); }
 
 void* host_address(const void* device_address, size_t bytes) {
   if (device_address == nullptr) {

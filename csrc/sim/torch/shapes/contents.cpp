@@ -1,9 +1,9 @@
 #include "sim/torch/shapes/contents.h"
 
-#include <Python.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "sim/cann/control.h"
+#include "sim/torch/kernel/drain.h"
 #include "sim/torch/shapes/lane.h"
 
 namespace npu::shapes {
@@ -75,18 +75,7 @@ void drain(c10::Device device) {
     return;
   }
   const c10::DeviceGuard guard(device);
-  void* stream = current_stream();
-  if (npusimStreamReady(stream)) {
-    return;
-  }
-  // The stream may be waiting for something that another Python thread has yet to launch.
-  const bool holds_gil = Py_IsInitialized() != 0 && PyGILState_Check() != 0;
-  PyThreadState* thread = holds_gil ? PyEval_SaveThread() : nullptr;
-  const int status = npusimDrainStream(stream);
-  if (holds_gil) {
-    PyEval_RestoreThread(thread);
-  }
-  TORCH_CHECK(status == 0, npusimLastError(), " (code ", status, ")");
+  device::drain_stream(current_stream());
 }
 
 Contents contents_of(const at::Tensor& tensor) {
