@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from npu_strategy._optimize.regions import Region, fake_of
 from npu_strategy._optimize.tracing import Tracer
+from npu_strategy._split_classes import SPLIT_CLASSES
 
 #: Given a region's real `x` and others, says why the operator cannot take them, if it cannot.
 Limit = Callable[..., str | None]
@@ -15,7 +16,7 @@ Limit = Callable[..., str | None]
 
 def is_plain(cls: type) -> bool:
     """Whether the fused operators take this class of tensor. They have rules under `npu_dp`."""
-    return cls is Tensor or cls is nn.Parameter or cls.__module__ == "torch.npu_strategy"
+    return cls is Tensor or cls is nn.Parameter or cls in SPLIT_CLASSES
 
 
 def cast(tracer: Tracer, node: fx.Node, dtype: torch.dtype) -> fx.Node:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from npu_strategy import _runtime
+from npu_strategy._split_classes import SPLIT_CLASSES
 from npu_strategy.comm.arguments import device_at
 
 _placement = attrgetter("device", "layout", "is_nested", "is_quantized")
@@ -52,8 +53,7 @@ def stands_for_others(cls: Any) -> bool:
     `DTensor` and a functional collective's result are such. `npu_dp`'s split tensors are not, since
     they get real memory when their address is asked for.
     """
-    is_split = cls.__module__ == "torch.npu_strategy"
-    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_split
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ and cls not in SPLIT_CLASSES
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -47,6 +47,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import increment_version
 
+from npu_strategy._split_classes import SPLIT_CLASSES
 from npu_strategy.parallel import saved_copies, torch_internals
 from npu_strategy.parallel.aliases import data_unlisted
 from npu_strategy.parallel.crossing import Gradients, cross, is_in_a_graph
@@ -106,9 +107,10 @@ class Wrapper(Tensor):
     """What `.grad` gives, once it has been collected from the pieces."""
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        SPLIT_CLASSES.add(cls)
         # tensorboardX, wandb and others know a tensor by the name of its type: they look for
         # "torch" in it, or for a start of "torch." and the word "Tensor".
-        super().__init_subclass__()
         cls.__module__ = "torch.npu_strategy"
         cls.__name__ = cls.__qualname__ = f"{cls.__name__}Tensor"
 

@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from npu_strategy._sim.preflight import native, records
 from npu_strategy._sim.preflight.records import Memory
 from npu_strategy._sim.preflight.timeline import Timeline
+from npu_strategy._split_classes import SPLIT_CLASSES
 
 # A job that takes no optimizer step would otherwise keep every event.
 _MOST_CHANGES = 400_000
@@ -147,8 +148,8 @@ def _weight_and_gradient(weight: object) -> Iterator[tuple[object, str]]:
 
 
 def _pieces_of(tensor: object) -> list[torch.Tensor]:
-    """Returns the pieces of one of `npu_dp`'s split tensors. This layer cannot import its class."""
-    return vars(tensor)["pieces"] if type(tensor).__module__ == "torch.npu_strategy" else []
+    """Returns the pieces of one of `npu_dp`'s split tensors, or none for anything else."""
+    return vars(tensor)["pieces"] if type(tensor) in SPLIT_CLASSES else []
 
 
 def _addresses(tensor: object) -> Iterator[int]:
