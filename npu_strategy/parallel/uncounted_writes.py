@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from npu_strategy._tree import tensors_in
+from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel import aliases, torch_internals
+from npu_strategy.parallel.split import make_whole
 
 _KEY = "ADInplaceOrView"
 # The starts of the full names of the operators that may need a kernel.
@@ -45,9 +46,18 @@ def written_arguments(schema: torch.FunctionSchema) -> list[int]:
 
 def _kernel_for(operator: Any, positions: list[int]) -> Callable[..., Any]:
     """Return a kernel that runs an operator, and reports a write to those of its arguments."""
-    names = [argument.name for argument in torch_internals.schema_of(operator).arguments]
+    arguments = torch_internals.schema_of(operator).arguments
+    names = [argument.name for argument in arguments]
+    # torch does not look for subclasses in a list of lists, as `all_gather` and `reduce_scatter`
+    # pass. A split tensor there would reach the collective with no memory, so it is gathered here.
+    nested = [at for at, each in enumerate(arguments) if str(each.type) == "List[List[Tensor]]"]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if nested:
+            args = tuple(
+                map_tensors(make_whole, value) if at in nested else value
+                for at, value in enumerate(args)
+            )
         given = dict(zip(names, args, strict=False)) | kwargs
         try:
             return operator.redispatch(keys & torch_internals.KEYS_AFTER_COUNTING, *args, **kwargs)

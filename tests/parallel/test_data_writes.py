@@ -173,6 +173,37 @@ def test_a_collectives_write_is_seen_as_on_one_device():
         assert is_unchanged == (moment == "never")
 
 
+def results_of_collectives_on_lists():
+    """Return what collectives make of a list with a split tensor, on four devices and on one."""
+    dist.init_process_group("hccl")
+
+    def results(devices, shard):
+        module = Lambda(two_layers)
+        model = DataParallel(module, devices, shard=shard)
+        read, written = model(X), model(X).detach()
+        summed = torch.empty(read.shape, device=FIRST)
+        dist.reduce_scatter(summed, [read])
+        dist.all_gather([written], summed * 2)
+        read.square().sum().backward()
+        weight = module.head.weight
+        for value in (1, 2):  # The second call finds a weight that has been gathered.
+            with torch.no_grad():
+                dist.all_gather([weight], torch.full(weight.shape, value / 4, device=FIRST))
+        assert summed.device == written.device == weight.device == FIRST
+        return on_cpu([summed, written, module.layer.weight.grad, model(X)])
+
+    found = [results(DEVICES, shard=False), results(DEVICES, shard=True), results([0], shard=False)]
+    dist.destroy_process_group()
+    return found
+
+
+@pytest.mark.full
+def test_a_collective_takes_split_tensors_in_its_list():
+    [[shared, sharded, alone]] = ranks.launch(results_of_collectives_on_lists, size=1)
+    torch.testing.assert_close(shared, alone, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(sharded, alone, atol=1e-4, rtol=1e-4)
+
+
 def test_a_write_by_one_of_torch_npus_operators_is_noticed():
     entry_points.install()
     weight, *moments, gradient = (torch.ones(4, device=FIRST) for _ in range(4))
@@ -237,6 +268,16 @@ def test_backward_sees_a_write_to_an_output_or_an_input(part):
         output.sum().backward()
 
     assert_same_outcome(lambda self, x: part(self.layer(x).sigmoid()), run)
+
+
+@pytest.mark.parametrize("name", ["std", "var", "norm", "logsumexp"])
+def test_backward_sees_a_write_to_a_reduction_over_the_batch(name):
+    def run(model, module):
+        output = model(X.to(module.layer.weight.device))
+        output.data.mul_(2)
+        output.sum().backward()
+
+    assert_same_outcome(lambda self, x: getattr(self.layer(x), name)(dim=0), run)
 
 
 # Each saves its argument for backward, in another form.

@@ -108,8 +108,9 @@ def _spread(call: Call, x: Split, axes: list[int], keepdim: bool, is_variance: b
         centred = x - x.mean(axes, True)
         if is_variance:
             return centred.square().sum(axes, keepdim) / count
-        # Unlike a square root, a norm has the gradient at zero that `std` has.
-        deviation: Tensor = torch.linalg.vector_norm(centred, 2, axes, keepdim) / math.sqrt(count)
+        # Unlike a square root, a norm has the gradient at zero that `std` has. It comes last so
+        # that backward reads the very tensor that is returned, as it does on one device.
+        deviation: Tensor = torch.linalg.vector_norm(centred / math.sqrt(count), 2, axes, keepdim)
         return deviation
 
 
