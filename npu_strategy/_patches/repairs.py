@@ -15,12 +15,14 @@ def install() -> None:
         deepspeed,
         determinism,
         diffusers,
+        lost_arguments,
         modules,
         streams,
         transformers,
     )
 
     cuda_amp.install()
+    lost_arguments.TABLE.require()
     modules.install()
     streams.install()
     deepspeed.TABLE.apply()
