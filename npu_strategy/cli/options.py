@@ -50,6 +50,11 @@ def script(arguments: argparse.Namespace, command: str) -> list[str]:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise UserError(f"name a script, as in: npu-strategy {command} --config sim train.py")
+    # Python would read a notebook's JSON as one dict, and might end well without running a cell.
+    if words[0].endswith(".ipynb") and not arguments.module:
+        raise UserError(
+            f"{words[0]} is a notebook; convert it first, with: jupyter nbconvert --to script FILE"
+        )
     return words
 
 

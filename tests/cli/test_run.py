@@ -46,6 +46,7 @@ def test_signals_reach_a_program(number):
     [
         ([], "name a script"),
         (["missing.py"], "no such script or program: missing.py"),
+        (["train.ipynb"], "train.ipynb is a notebook; convert it first"),
         (["job.yaml", "train.py"], "write: run --config job.yaml SCRIPT"),
         (["--config", "job.yaml", "train.py"], "job.yaml:1: runtime: 'gpu' is not one of"),
     ],

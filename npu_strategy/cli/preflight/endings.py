@@ -41,7 +41,10 @@ def findings_of(outcome: Outcome) -> Iterator[Entry]:
         yield Entry("not_checked", "error", "", message, "", "" if outcome.status else remedy)
     elif outcome.step_limit and not outcome.status and not outcome.steps:
         message = "--steps was given, but the job took no optimizer step"
-        evidence = "Either it did not train, or its optimizer is not one of torch.optim."
+        evidence = (
+            "It did not train, or its optimizer is not one of torch.optim, or its gradients always "
+            "overflowed, so that a GradScaler skipped every step."
+        )
         yield Entry("not_checked", "warning", "", message, evidence, "")
 
 
