@@ -59,7 +59,8 @@ def test_what_may_be_harmless_is_a_note(habits, case):
 @pytest.mark.parametrize("case", [*cases("habits", "clean"), "ones", "train", None])
 def test_code_that_is_fine_stays_clean(habits, case):
     assert alarms(habits[case]) == []
-    assert not {"unfused", "ai_cpu"} & {finding["kind"] for finding in habits[case]}
+    unwanted = {"unfused", "ai_cpu", *re.findall(KINDS, case or "")}
+    assert not unwanted & {finding["kind"] for finding in habits[case]}
 
 
 def test_findings_name_the_weights_the_model_and_the_size(habits):
