@@ -9,25 +9,24 @@ https://github.com/pytorch/pytorch/blob/v2.13.0/torch/functional.py
 """
 
 import sys
-import traceback
 from typing import Any
 
 from npu_strategy._applier import Patch, Stock, Table
 
-#: For a function's name, the argument that it leaves out. A test compares this with torch's source.
-LOST = {"l1_loss": "weight", "chain_matmul": "out"}
+#: For a module and a function in it, the argument that the function leaves out. A test compares
+#: this with torch's source.
+LOST = {("torch.nn.functional", "l1_loss"): "weight", ("torch.functional", "chain_matmul"): "out"}
 
 
-def _hand_over(stock: Stock, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Hand a call over, with the argument that its function has left out."""
-    name = getattr(function, "__name__", "")  # A script may have put a `partial` in its place.
-    if name in LOST:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        caller = next(frame for frame in frames if frame.f_code.co_name == name)
-        # A mode that names each argument may not know this one, so it gets it only if it is set.
-        if (value := caller.f_locals.get(LOST[name])) is not None:
-            kwargs[LOST[name]] = value
-    return stock(function, *args, **kwargs)
+def _hand_over(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+    """Hand a call over, with the argument that the calling function has left out."""
+    # The function that is handed over says nothing, since a script may have replaced it.
+    caller = sys._getframe(2)  # The applier's own frame lies between.
+    name = LOST.get((caller.f_globals.get("__name__", ""), caller.f_code.co_name))
+    # A mode that names each argument may not know this one, so it gets it only if it is set.
+    if name is not None and (value := caller.f_locals.get(name)) is not None:
+        kwargs[name] = value
+    return stock(*args, **kwargs)
 
 
 TABLE = Table(

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import l1_loss
 from npu_strategy import DataParallel
 from npu_strategy._patches.lost_arguments import LOST
 from tests.parallel.support import FIRST, Lambda, on_cpu
+from tests.support.versions import torchscript
 
 X = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
 WEIGHT = (torch.arange(30.0) % 4).view(10, 3)
@@ -37,6 +39,14 @@ def test_l1_loss_keeps_its_weight_under_a_default_device():
     assert loss.tolist() == [0, 1]
 
 
+def test_l1_loss_keeps_its_weight_when_a_script_has_wrapped_it(monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "l1_loss", partial(l1_loss, reduction="none"))
+    with torch.device("npu"):
+        loss = torch.nn.functional.l1_loss(torch.ones(2), torch.zeros(2), weight=torch.arange(2.0))
+    assert loss.device.type == "npu"
+    assert loss.tolist() == [0, 1]
+
+
 @pytest.mark.filterwarnings("ignore:torch.chain_matmul is deprecated")
 def test_chain_matmul_writes_to_out_under_a_default_device():
     with torch.device("npu"):
@@ -52,7 +62,7 @@ def test_the_patched_functions_can_still_be_scripted_traced_and_compiled():
 
     x = X.to(FIRST)
     compiled = torch.compile(loss, backend="eager", fullgraph=True)
-    for found in (torch.jit.script(loss)(x), torch.fx.symbolic_trace(loss)(x), compiled(x)):
+    for found in (torchscript().script(loss)(x), torch.fx.symbolic_trace(loss)(x), compiled(x)):
         assert found.device == FIRST
         torch.testing.assert_close(found, loss(x))
 
@@ -81,7 +91,7 @@ def left_out(function):
 @pytest.mark.no_device
 def test_torch_drops_no_other_argument():
     found = {
-        (function.name, parameter)
+        ((module.__name__, function.name), parameter)
         for module in (torch.nn.functional, torch.functional)
         for function in ast.parse(inspect.getsource(module)).body
         if isinstance(function, ast.FunctionDef)
