@@ -24,6 +24,7 @@ from npu_strategy.parallel import (
     accumulation,
     aliases,
     custom_functions,
+    hccl_methods,
     late_hooks,
     native_apply,
     saved_copies,
@@ -296,6 +297,7 @@ def _install_once() -> None:
     native_apply.install(_apply)
     aliases.install()
     uncounted_writes.install()
+    hccl_methods.TABLE.apply()
     accumulation.install()
     transformers_experts.TABLE.apply()
     torch_internals.run_uncompiled_when(active)

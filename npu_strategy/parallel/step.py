@@ -329,7 +329,9 @@ def _below_autograd(cls: type, func: Any, types: Any, args: Any = (), kwargs: An
         x = wrappers[0]
         is_same = func is aten.view.default and tuple(args[1]) == x.shape
         is_tracked = all(w.requires_grad or not w.pieces[0].requires_grad for w in wrappers)
-        if func is not aten.detach.default and torch.is_grad_enabled() and not is_tracked:
+        # A collective carries no gradient on one device either.
+        has_gradient = func is not aten.detach.default and func.namespace != "c10d"
+        if has_gradient and torch.is_grad_enabled() and not is_tracked:
             raise RuntimeError(
                 f"npu_dp: C++ code called {func} on a split tensor, which would lose its gradient."
                 " Pass that code `tensor.as_subclass(torch.Tensor)`, which is an ordinary tensor."

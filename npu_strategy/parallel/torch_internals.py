@@ -163,12 +163,15 @@ schema_of = _reader(torch.ops.aten.add.Tensor, "_schema")
 operator_names = _find("torch:_C._dispatch_get_all_op_names")
 #: Takes an operator's full name and a dispatch key's.
 has_kernel = _find("torch:_C._dispatch_has_kernel_for_dispatch_key")
-#: The dispatch keys that come after the one whose kernels change version counters.
-KEYS_AFTER_COUNTING = _find("torch:_C._after_ADInplaceOrView_keyset")
+#: Returns the set of the dispatch keys that come after one.
+keys_after = _find("torch:_C._dispatch_keyset_full_after")
 #: The operator that `tensor.data = other` asks before it takes the memory of `other`.
 can_take_data = _find("torch:ops.aten._has_compatible_shallow_copy_type")
 #: A view that autograd does not know of, so that a later write to its base is no error.
 unwatched_view = _find("torch:ops.aten._unsafe_view.default")
+
+# torch_npu/csrc/distributed/Init.cpp. It is loaded with torch_npu, or not at all.
+HCCL_GROUPS_MODULE = "torch_npu._C._distributed_c10d"
 
 # torch/csrc/dynamo/init.cpp and torch/_dynamo/eval_frame.py: `torch.compile`.
 _set_frame_strategy = _find("torch:_C._dynamo.eval_frame.set_code_exec_strategy")

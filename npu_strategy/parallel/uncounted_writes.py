@@ -20,6 +20,9 @@ from npu_strategy.parallel import aliases, torch_internals
 from npu_strategy.parallel.split import make_whole
 
 _KEY = "ADInplaceOrView"
+# torch takes a call's keys from its tensors, but not from those in a list of lists, as `all_gather`
+# passes. In inference mode such a call may lack `_KEY`, so collectives use one that every call has.
+_COLLECTIVES_KEY = "BackendSelect"
 # The starts of the full names of the operators that may need a kernel.
 _PREFIXES = (
     "c10d::",
@@ -44,12 +47,13 @@ def written_arguments(schema: torch.FunctionSchema) -> list[int]:
     ]
 
 
-def _kernel_for(operator: Any, positions: list[int]) -> Callable[..., Any]:
+def _kernel_for(operator: Any, positions: list[int], key: str) -> Callable[..., Any]:
     """Return a kernel that runs an operator, and reports a write to those of its arguments."""
     arguments = torch_internals.schema_of(operator).arguments
     names = [argument.name for argument in arguments]
-    # torch does not look for subclasses in a list of lists, as `all_gather` and `reduce_scatter`
-    # pass. A split tensor there would reach the collective with no memory, so it is gathered here.
+    later_keys = torch_internals.keys_after(getattr(torch.DispatchKey, key))
+    # torch does not look for subclasses in a list of lists. A split tensor there would reach the
+    # collective with no memory, so it is gathered here.
     nested = [at for at, each in enumerate(arguments) if str(each.type) == "List[List[Tensor]]"]
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +64,7 @@ def _kernel_for(operator: Any, positions: list[int]) -> Callable[..., Any]:
             )
         given = dict(zip(names, args, strict=False)) | kwargs
         try:
-            return operator.redispatch(keys & torch_internals.KEYS_AFTER_COUNTING, *args, **kwargs)
+            return operator.redispatch(keys & later_keys, *args, **kwargs)
         finally:
             aliases.note_writes(tensors_in([given.get(names[at]) for at in positions]))
 
@@ -77,7 +81,8 @@ def _library(namespace: str) -> torch.library.Library:
 def install() -> None:
     """Give a kernel to each of those operators that has none yet."""
     for full_name in torch_internals.operator_names():
-        if not full_name.startswith(_PREFIXES) or torch_internals.has_kernel(full_name, _KEY):
+        key = _COLLECTIVES_KEY if full_name.startswith("c10d::") else _KEY
+        if not full_name.startswith(_PREFIXES) or torch_internals.has_kernel(full_name, key):
             continue
         namespace, _, name = full_name.partition("::")
         name, _, overload = name.partition(".")
@@ -85,5 +90,5 @@ def install() -> None:
         # A name may have kernels and no schema, and then nothing can call it.
         operator = getattr(overloads, overload or "default", None)
         if operator and (positions := written_arguments(torch_internals.schema_of(operator))):
-            kernel = _kernel_for(operator, positions)
-            _library(namespace).impl(operator, kernel, _KEY, with_keyset=True)
+            kernel = _kernel_for(operator, positions, key)
+            _library(namespace).impl(operator, kernel, key, with_keyset=True)

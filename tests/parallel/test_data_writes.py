@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from npu_strategy import DataParallel
+from npu_strategy import DataParallel, _runtime
 from npu_strategy.parallel import aliases, entry_points, uncounted_writes
 from tests.parallel.support import DEVICES, FIRST, Lambda, assert_matches_cpu, fused_sgd, on_cpu
 from tests.support import ranks, simulator
@@ -185,12 +185,26 @@ def results_of_collectives_on_lists():
         dist.reduce_scatter(summed, [read])
         dist.all_gather([written], summed * 2)
         read.square().sum().backward()
+        kept = []
+        module.function = lambda self, x: kept.extend(self.layer(x) for _ in range(5))
+        model(X)
+        dist.all_gather_into_tensor(kept[0], summed)
+        dist.gather(kept[1], [summed], 0)
+        with torch.inference_mode():
+            made = summed * 3
+            dist.all_gather([kept[2]], made)
+            dist.reduce_scatter(made, [kept[3]])
+        if _runtime.torch_npu():  # Only its batches let a rank send to itself.
+            batch = [dist.P2POp(dist.isend, summed * 4, 0), dist.P2POp(dist.irecv, kept[4], 0)]
+            for work in dist.batch_isend_irecv(batch):
+                work.wait()
+        module.function = two_layers
         weight = module.head.weight
         for value in (1, 2):  # The second call finds a weight that has been gathered.
             with torch.no_grad():
                 dist.all_gather([weight], torch.full(weight.shape, value / 4, device=FIRST))
         assert summed.device == written.device == weight.device == FIRST
-        return on_cpu([summed, written, module.layer.weight.grad, model(X)])
+        return on_cpu([summed, written, made, kept, module.layer.weight.grad, model(X)])
 
     found = [results(DEVICES, shard=False), results(DEVICES, shard=True), results([0], shard=False)]
     dist.destroy_process_group()
