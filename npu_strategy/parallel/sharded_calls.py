@@ -34,7 +34,7 @@ from npu_strategy.parallel.split import (
 )
 from npu_strategy.parallel.torch_internals import gradient_dtype
 from npu_strategy.parallel.transfers import scatter
-from npu_strategy.parallel.writes import writes_values_only
+from npu_strategy.parallel.writes import renormalises, writes_values_only
 
 Handler = Callable[[Any, Any, Any, dict[str, Any]], Any]
 """Takes the step, the function and its arguments. It may raise `Decline`, as a rule may."""
@@ -52,7 +52,7 @@ def spare_shards(
     if not shards:
         return targets, []
     others = [x for x in targets if not is_sharded(x)]
-    is_layer = func in RULES and RULES[func].kind is Kind.HEAVY and not kwargs.get("max_norm")
+    is_layer = func in RULES and RULES[func].kind is Kind.HEAVY and not renormalises(kwargs)
     if is_layer or func in READING or func in REDUCING:
         return others, []
     # The initialisers turn gradients off themselves.
@@ -61,7 +61,7 @@ def spare_shards(
         return targets, []
     if func in WRITING:
         return others, [x for x in args[0] if is_sharded(x)]
-    if func in OF_LISTS or (writes_values_only(func) and not kwargs.get("max_norm")):
+    if func in OF_LISTS or (writes_values_only(func) and not renormalises(kwargs)):
         return others, shards
     return targets, []
 

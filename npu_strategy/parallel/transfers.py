@@ -142,7 +142,14 @@ def attach(whole: Tensor, pieces: Sequence[Tensor], cut: Cut) -> Tensor:
 
     def backward(rows: list[Gradients]) -> Gradients:
         [[gradient]] = rows
-        return [None] * len(cut.ranks) if gradient is None else scatter(gradient, cut)
+        if gradient is None:
+            return [None] * len(cut.ranks)
+        if gradient.is_sparse:
+            raise RuntimeError(
+                "npu_dp cannot cut a sparse gradient into pieces. Leave out `sparse=True`, or make"
+                " the table an `nn.Embedding(sparse=True)`, which is never sharded."
+            )
+        return scatter(gradient, cut)
 
     return cross(pieces, [[whole]], cut.devices, backward)[0][0]
 

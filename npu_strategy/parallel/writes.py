@@ -57,10 +57,15 @@ def writes_values_only(func: Any) -> bool:
     return not is_script and _writes_to(func) != "any" and func.__name__ not in _RESHAPING.split()
 
 
+def renormalises(kwargs: Mapping[str, Any]) -> bool:
+    """Say whether a look-up with these keywords writes to its table."""
+    return kwargs.get("max_norm") is not None
+
+
 def written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     """List the tensors that this call may write to."""
     is_script = isinstance(func, (torch.ScriptFunction, torch.ScriptMethod))
-    target = "any" if is_script or kwargs.get("max_norm") else _writes_to(func)
+    target = "any" if is_script or renormalises(kwargs) else _writes_to(func)
     if target == "any":
         return tensors_in((args, kwargs))
     if target == "first" or kwargs.get("inplace"):

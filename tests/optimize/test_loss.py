@@ -73,6 +73,19 @@ def test_every_argument_of_cross_entropy(capsys):
         assert_in_parts(capsys)
 
 
+def test_an_absent_class_may_have_an_infinite_weight(capsys):
+    weight = torch.arange(CLASSES, device="npu").reciprocal()
+
+    def step(model, ids, labels):
+        loss = flat_loss(model(ids), labels.masked_fill(labels == 0, -100), weight=weight)
+        assert (labels < 0).any()
+        assert loss.isfinite()
+        return loss
+
+    compare(step)
+    assert_in_parts(capsys)
+
+
 SHAPING = {
     "soft cap": lambda x: torch.tanh(x / 0.7) * 0.7,
     "scale and cast": lambda x: (2.5 * x).to("npu").half().float(),

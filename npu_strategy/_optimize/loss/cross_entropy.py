@@ -52,7 +52,7 @@ def cross_entropy(
     weight = torch.ones(classes, device=input.device) if weight is None else weight
     weight = weight.to(torch.float32, copy=True)
     # This also refuses a target that is no class.
-    shares = weight.gather(0, labels.view(-1)).view(-1, 1) * counts
+    shares = weight.gather(0, labels.view(-1)).view(-1, 1).masked_fill(~counts, 0)
     # A copy is free, and lets the program write to its logits before the backward pass.
     logits = input.movedim(1, -1).reshape(-1, *classes).clone()
     arguments = logits, labels, counts, shares, weight, float(label_smoothing)

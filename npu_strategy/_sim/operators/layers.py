@@ -198,7 +198,7 @@ def cross_entropy_loss_backward(
 ) -> Tensor:
     is_counted = target != ignore_index
     classes = target * is_counted
-    shares = is_counted.float() if weight is None else is_counted * weight[classes]
+    shares = is_counted.float() if weight is None else weight[classes].where(is_counted, 0)
     if reduction == "mean":
         shares = torch.where(is_counted, shares / shares.sum(), 0)
     error = log_prob.float().exp().scatter_(1, classes[:, None], -1, reduce="add")

@@ -14,6 +14,7 @@ from npu_strategy.parallel.rules.call import Call, for_each_piece, result
 from npu_strategy.parallel.rules.elementwise import leader, rows, samples
 from npu_strategy.parallel.split import Split, is_sharded, use, wrap
 from npu_strategy.parallel.transfers import Cut, gather
+from npu_strategy.parallel.writes import renormalises
 
 _Labels = Sequence[Hashable]
 RECURRENT = "input hx params has_biases num_layers dropout train bidirectional batch_first"
@@ -140,6 +141,9 @@ def multi_head_attention(call: Call) -> Any:
     is_static = options["static_k"] is not None or options["static_v"] is not None
     if is_static or any(t.is_nested or t.ndim != 3 for t in (query, key, value)):
         raise Decline
+    # `place` knows the masks by their objects, and they are cut in different ways.
+    if options["attn_mask"] is not None and options["attn_mask"] is options["key_padding_mask"]:
+        raise Decline
     x = call.split(query, [1])
     # The function takes a faster path when these are one object.
     keys = use(x) if key is query else call.placement.pieces(key, x.cut)
@@ -161,7 +165,7 @@ def multi_head_attention(call: Call) -> Any:
 def embedding(call: Call) -> Any:
     """Run `embedding` on each device's indices, with a copy of the table."""
     # These change the table, count rows over the whole batch, or are best left with one table.
-    if any(call.kwargs.get(name) for name in ("max_norm", "scale_grad_by_freq", "sparse")):
+    if renormalises(call.kwargs) or any(map(call.kwargs.get, ("scale_grad_by_freq", "sparse"))):
         raise Decline
     indices = call.args[0]
     # Splitting a look-up of positions would pass on a cut that does not suit the batch.

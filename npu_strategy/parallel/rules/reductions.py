@@ -91,9 +91,26 @@ def _norm(call: Call, x: Split, axes: list[int], keepdim: bool) -> Tensor:
     order, dtype = call.bind("x ord").get("ord", 2), call.kwargs.get("dtype")
     if not 1 <= order < math.inf:
         raise Decline
+    if order != 1 and torch.is_grad_enabled() and x.pieces[0].requires_grad:
+        # The derivatives of a piece's norm divide by a power of it, and one piece may be all zeros
+        # or tiny where the whole is not.
+        if order != 2 or not x.dtype.is_floating_point:
+            raise Decline
+        return _root_of_squares(x, axes, keepdim, dtype)
     norm = partial(torch.linalg.vector_norm, ord=order, dim=axes)
     total: Tensor = norm(partials(x, partial(norm, keepdim=True, dtype=dtype)), keepdim=keepdim)
     return total
+
+
+def _root_of_squares(x: Split, axes: list[int], keepdim: bool, dtype: torch.dtype | None) -> Tensor:
+    """Compute the Euclidean norm across the devices. Half precision is squared in float32."""
+    result_dtype = x.dtype
+    if dtype is not None or x.dtype in HALF:  # Asking torch gives autocast its say.
+        result_dtype = torch.linalg.vector_norm(x.pieces[0].new_zeros(1), dtype=dtype).dtype
+    wide = torch.promote_types(result_dtype, torch.float32)
+    squares = partials(x, lambda piece: piece.to(wide).square().sum(axes, True)).sum(axes, keepdim)
+    # At zero a norm's gradient is zero, where a square root's is infinite.
+    return torch.where(squares != 0, squares, squares.detach()).sqrt().to(result_dtype)
 
 
 def _spread(call: Call, x: Split, axes: list[int], keepdim: bool, is_variance: bool) -> Tensor:
@@ -106,6 +123,8 @@ def _spread(call: Call, x: Split, axes: list[int], keepdim: bool, is_variance: b
         raise Decline
     with call.mode:
         centred = x - x.mean(axes, True)
+        # This takes out the first mean's rounding, so that a constant has a spread of exactly zero.
+        centred = centred - centred.detach().mean(axes, True)
         if is_variance:
             return centred.square().sum(axes, keepdim) / count
         # Unlike a square root, a norm has the gradient at zero that `std` has. It comes last so
@@ -163,9 +182,11 @@ def class_loss(call: Call) -> Any:
     with call.mode:
         if asked != "mean" or not has_classes:
             return losses if asked == "none" else getattr(losses, asked)()
-        counts = target != call.kwargs["ignore_index"]
+        labels = target.long()  # As bytes, 156 would equal the -100 that is ignored by default.
+        counts = labels != call.kwargs["ignore_index"]
         if weight is not None:
-            counts = weight[target.long() * counts].float() * counts
+            # An ignored target reads the first weight, which may be infinite, so it is not scaled.
+            counts = weight[labels * counts].float().masked_fill(~counts, 0)
         wide = torch.float32 if losses.dtype in HALF else losses.dtype
         return (losses.sum(dtype=wide) / counts.sum()).to(losses.dtype)
 
