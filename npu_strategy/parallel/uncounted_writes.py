@@ -4,6 +4,7 @@ Those are torch's collectives, its fused optimizers and unscaling, and most of t
 operators that write. Other operators count their writes in a kernel for the dispatch key
 `ADInplaceOrView`. These have none, so each gets one here. It tells the watches of `aliases.py`, and
 leaves the counters alone, since a backward pass that one device accepts must not be refused.
+A collective's kernel also gathers the split tensors in its lists, which torch would overlook.
 
 An operator drops out by itself once it has such a kernel of its own. torch makes those with
 https://github.com/pytorch/pytorch/blob/v2.13.0/tools/autograd/gen_inplace_or_view_type.py.
