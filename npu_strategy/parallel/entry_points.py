@@ -17,14 +17,13 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from npu_strategy import _data_assignment
+from npu_strategy import _data_assignment, _runtime
 from npu_strategy._applier import Patch, Stock, Table
 from npu_strategy._tree import map_tensors, tensors_in
 from npu_strategy.parallel import (
     accumulation,
     aliases,
     custom_functions,
-    hccl_methods,
     late_hooks,
     native_apply,
     saved_copies,
@@ -297,7 +296,10 @@ def _install_once() -> None:
     native_apply.install(_apply)
     aliases.install()
     uncounted_writes.install()
-    hccl_methods.TABLE.apply()
+    if _runtime.torch_npu():
+        from npu_strategy.parallel import hccl_methods
+
+        hccl_methods.TABLE.apply()
     accumulation.install()
     transformers_experts.TABLE.apply()
     torch_internals.run_uncompiled_when(active)
