@@ -69,6 +69,22 @@ def test_a_constant_feature_has_no_spread(value):
     assert not on_cpu(spread).any()
 
 
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize(
+    ("name", "scale"), [("std", 1e25), ("std", 1e-25), ("std", 0), ("var", 5e18)]
+)
+def test_a_spread_whose_squares_are_out_of_range(name, scale, has_gradient):
+    def forward(self, x):
+        return getattr(activation(self, x) * scale, name)(0)
+
+    x = X.repeat(64, 1)
+    with torch.set_grad_enabled(has_gradient):
+        found, expected = DataParallel(Lambda(forward))(x), Lambda(forward)(x)
+    assert found.device == FIRST
+    assert expected.isfinite().all()
+    torch.testing.assert_close(on_cpu(found), expected, atol=0, rtol=1e-5)
+
+
 def test_one_tensor_may_be_both_masks_of_attention():
     class Masked(nn.MultiheadAttention):
         def forward(self, x, mask):

@@ -189,6 +189,7 @@ OURS = [
     (lambda x: (x.max(), x.min(), x.amax((0, 1)), x.any(), x.all(0)), r(6, 4, 2).detach()),
     (lambda x: (x.sum(), x.mean(0), x.mean(dtype=torch.float32)), ints(6, 4).half()),
     (lambda x: (x.norm(), x.norm(1, 0), x.std(0), x.var(unbiased=False)), r(6, 4)),
+    (lambda x: (x.std(0), torch.std(x), x.std((0, 2), keepdim=True)), r(6, 4, 2).detach()),
     (F.logsigmoid, r(6, 4)),
     (lambda x: x ** Exponent(), r(6, 4)),
     (F.one_hot, ints(6, 4), 5),

@@ -44,6 +44,10 @@ def partials(x: Split, reduce: Callable[[Tensor], Tensor]) -> Tensor:
     return gather([reduce(piece) for piece in use(x)], x.cut.resized([1] * len(x.pieces)))
 
 
+def _needs_gradient(x: Split) -> bool:
+    return torch.is_grad_enabled() and x.pieces[0].requires_grad
+
+
 def _total(call: Call, x: Split, axes: list[int], keepdim: bool, is_mean: bool = False) -> Tensor:
     """Sum or average across the devices. Half precision is summed in float32, as on one."""
     dtype = wide = call.kwargs.get("dtype")
@@ -62,7 +66,7 @@ def _in_two_rounds(reduce: Callable[..., Tensor]) -> _Across:
 
     def across(call: Call, x: Split, axes: list[int], keepdim: bool) -> Tensor:
         # Ties share the gradient equally, which two rounds would not keep.
-        if torch.is_grad_enabled() and x.pieces[0].requires_grad:
+        if _needs_gradient(x):
             raise Decline
         return reduce(partials(x, lambda piece: reduce(piece, axes, True)), axes, keepdim)
 
@@ -91,7 +95,7 @@ def _norm(call: Call, x: Split, axes: list[int], keepdim: bool) -> Tensor:
     order, dtype = call.bind("x ord").get("ord", 2), call.kwargs.get("dtype")
     if not 1 <= order < math.inf:
         raise Decline
-    if order != 1 and torch.is_grad_enabled() and x.pieces[0].requires_grad:
+    if order != 1 and _needs_gradient(x):
         # The derivatives of a piece's norm divide by a power of it, and one piece may be all zeros
         # or tiny where the whole is not.
         if order != 2 or not x.dtype.is_floating_point:
@@ -119,18 +123,23 @@ def _spread(call: Call, x: Split, axes: list[int], keepdim: bool, is_variance: b
     if (correction := given.get("correction")) is None:
         correction = int(given.get("unbiased", True))
     count = math.prod(x.shape[axis] for axis in axes) - correction
-    if count <= 0 or x.dtype in HALF or not x.dtype.is_floating_point:
+    if count <= 0 or 0 in x.shape or x.dtype in HALF or not x.dtype.is_floating_point:
+        raise Decline
+    # The backward pass of `std` reads the very tensor that it returned, and the steps below do not.
+    if not is_variance and _needs_gradient(x):
         raise Decline
     with call.mode:
         centred = x - x.mean(axes, True)
         # This takes out the first mean's rounding, so that a constant has a spread of exactly zero.
         centred = centred - centred.detach().mean(axes, True)
+        # Dividing first keeps the squares from overflowing where the result does not.
+        centred = centred / math.sqrt(count)
         if is_variance:
-            return centred.square().sum(axes, keepdim) / count
-        # Unlike a square root, a norm has the gradient at zero that `std` has. It comes last so
-        # that backward reads the very tensor that is returned, as it does on one device.
-        deviation: Tensor = torch.linalg.vector_norm(centred / math.sqrt(count), 2, axes, keepdim)
-        return deviation
+            return centred.square().sum(axes, keepdim)
+        # A deviation's square may still be out of range, so the largest one is scaled to 1.
+        scale = centred.abs().amax(axes, True).clamp(min=torch.finfo(x.dtype).tiny)
+        deviation: Tensor = torch.linalg.vector_norm(centred / scale, 2, axes, True) * scale
+        return deviation if keepdim else deviation.squeeze(axes)
 
 
 vector_norm = reduction(_norm, "x ord dim")
