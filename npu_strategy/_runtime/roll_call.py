@@ -140,7 +140,8 @@ class RollCall:
         arrived: dict[int, dict[str, Any]] = {}
         deadline = time.monotonic() + self.store.timeout.total_seconds()
         next_look = time.monotonic() + rendezvous.PATIENCE
-        had_everyone_connected = False
+        # How many ranks had come again when a count of the connections showed nobody missing.
+        repeats_at_full_count = None
         read = 0
         while not is_decided():
             for _ in range(read, self.store.add(f"{key}/count", 0)):
@@ -156,12 +157,14 @@ class RollCall:
                 raise TimeoutError(f"Ranks {late} did not join within {self.store.timeout}.")
             if time.monotonic() > next_look:
                 unmarked = [rank for rank in late if not self._arrivals(rank)]
-                if unmarked and had_everyone_connected:
+                repeats = sum(max(self._arrivals(rank) - 1, 0) for rank in range(self.size))
+                # A rank that came again during that count may have been taken for a late one.
+                if unmarked and repeats == repeats_at_full_count:
                     return {"silent": unmarked}
                 _log.warning("Rank 0 is still waiting for ranks %s to join.", late)
                 if unmarked and self._has_everyone_connected:
-                    repeats = sum(max(self._arrivals(rank) - 1, 0) for rank in range(self.size))
-                    had_everyone_connected = self._has_everyone_connected(repeats)
+                    is_full = self._has_everyone_connected(repeats)
+                    repeats_at_full_count = repeats if is_full else None
                 next_look = time.monotonic() + rendezvous.PATIENCE
             meanwhile()
             time.sleep(_POLL_SECONDS)

@@ -152,14 +152,26 @@ def test_a_rank_may_start_again_while_the_others_wait(job, pool, monkeypatch, in
 
 
 def test_a_rank_that_came_twice_is_not_taken_for_the_late_one(job, pool, monkeypatch):
+    """Rank 1 comes again during rank 0's first count of connections, and rank 2 after its second."""
     monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
-    first = pool.submit(job.take_part, 0, 3)
+    call = roll_call.begin(job.connect, job.url, 0, 3, TIMEOUT)
     roll_call.begin(job.connect, job.url, 1, 3, TIMEOUT)
-    second = pool.submit(job.take_part, 1, 3)
-    while sum("ranks [2]" in each for each in job.warnings) < 2 and not first.done():
-        job.has_warned.clear()
-        job.has_warned.wait(0.2)
-    assert job.take_part(2, 3) == first.result() == second.result() == [1, 2, 3]
+    count, counts, others = call._has_everyone_connected, [], []
+
+    def count_as_ranks_come(repeats):
+        if not counts:
+            again = roll_call.begin(job.connect, job.url, 1, 3, TIMEOUT)
+            others.append(pool.submit(again.exchange, "step", 2, list))
+        counts.append(count(repeats))
+        if len(counts) == 2:
+            monkeypatch.setattr(rendezvous, "PATIENCE", 60)
+            others.append(pool.submit(job.take_part, 2, 3))
+        return counts[-1]
+
+    call._has_everyone_connected = count_as_ranks_come
+    assert call.exchange("step", 1, list) == [1, 2, 3]
+    assert [other.result() for other in others] == [[1, 2, 3]] * 2
+    assert counts == [True, False]
 
 
 def test_a_conflict_is_forgotten_at_the_next_attempt(job, pool):
