@@ -117,8 +117,10 @@ native: .venv/.editable
 clean:
 	rm -rf build .venv/.editable npu_strategy/_lib npu_strategy/*.so
 
-.venv/.installed: requirements-dev.txt
+.venv/bin/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/.installed: requirements-dev.txt | .venv/bin/pip
 	.venv/bin/pip install --quiet -r requirements-dev.txt
 	touch $@
 
@@ -131,7 +133,7 @@ clean:
 	touch $@
 
 .PRECIOUS: .venv/torch-npu-%/.installed
-.venv/torch-npu-%/.installed: requirements-dev.txt | .venv/.installed
+.venv/torch-npu-%/.installed: requirements-dev.txt | .venv/bin/pip
 	.ci/release_environment $* $(CURDIR)/$(@D)
 	touch $@
 

@@ -18,9 +18,10 @@ npu_strategy.configure("sim")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from npu_strategy import _sim  # noqa: E402
-from tests.support import overhead, simulator  # noqa: E402
+from tests.support import overhead, peers, simulator  # noqa: E402
 from tests.support.lanes import LANE  # noqa: E402
 
+overhead.seed_without_tracebacks()
 if isinstance(LANE, _sim.Vendor):
     overhead.slow_down_polling()
 
@@ -30,6 +31,8 @@ def pytest_report_header():
 
 
 def pytest_collection_finish():
+    # This comes after the imports, since the benchmarks' harness sets a list of its own.
+    peers.choose_the_fork_servers_imports()
     overhead.freeze_the_imports()
 
 

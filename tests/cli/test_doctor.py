@@ -28,6 +28,7 @@ def torch_that(monkeypatch):
     return install
 
 
+@pytest.mark.full
 def test_devices_memory_capabilities_and_lane():
     result = doctor("--json", "--config", "sim", "--devices", "3,1", "--set", "sim.chip=910A")
     report = json.loads(result.stdout)

@@ -14,6 +14,7 @@ from tests.support.lanes import needs_torch_npu
 from tests.support.ordering import fresh_values, held_stream, late_copy, late_upload, read_on
 
 
+@pytest.mark.full
 def test_a_thousand_rounds_give_no_wrong_value():
     simulator.jitter(200e-6, seed=1)
     assert list(wrong_rounds(ALL, rounds=1000, seed=1)) == []

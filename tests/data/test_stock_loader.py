@@ -12,7 +12,9 @@ from tests.support.peers import context, eventually
 
 
 @pytest.mark.parametrize(
-    "start", [context, pytest.param("spawn", marks=pytest.mark.full)], ids=["forkserver", "spawn"]
+    "start",
+    [context, pytest.param("spawn", marks=[pytest.mark.full, pytest.mark.one_lane])],
+    ids=["forkserver", "spawn"],
 )
 def test_its_batches_outlive_its_workers(start):
     loader = DataLoader(Numbered(12, device="npu:1"), num_workers=2, multiprocessing_context=start)

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.support import overhead
 from tests.support.fft import fresh_fft_plans
 
 DEVICE = torch.device("npu:1")
@@ -15,6 +16,7 @@ SAMPLES_PER_OPERATOR = 4
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
+    overhead.skip_the_search_for_a_test_case()
     return {
         op.full_name: op
         for op in op_db

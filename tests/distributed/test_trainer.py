@@ -121,13 +121,15 @@ def fit(strategy, model_options=(), trainer_options=()):
     ("strategy", "size"),
     [
         pytest.param("npu_ddp", 2, marks=pytest.mark.smoke),
-        ("npu_ddp", 4),
-        *((name, size) for name in ("npu_fsdp", "fsdp2") for size in (2, 4)),
-        *((name, 2) for name in ("auto", "ddp", "ddp-instance", "fsdp", "fsdp_cpu_offload")),
-        ("npu_ddp_find_unused_parameters_true", 2),
-        ("fsdp-sharded", 2),
-        ("fsdp-hybrid", 4),
-        ("fsdp2-tensor", 4),
+        *((name, 2) for name in ("npu_fsdp", "fsdp2", "auto", "ddp-instance", "fsdp-sharded")),
+        *(
+            pytest.param(name, 2, marks=[pytest.mark.full, pytest.mark.one_lane])
+            for name in ("ddp", "fsdp", "fsdp_cpu_offload", "npu_ddp_find_unused_parameters_true")
+        ),
+        *(
+            pytest.param(name, 4, marks=pytest.mark.full)
+            for name in ("npu_ddp", "npu_fsdp", "fsdp2", "fsdp-hybrid", "fsdp2-tensor")
+        ),
     ],
 )
 def test_a_fit_matches_one_cpu(strategy, size):

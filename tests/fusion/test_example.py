@@ -24,6 +24,8 @@ def test_gradients_match_eager(device, monkeypatch):
     torch.testing.assert_close(fused, loss_and_gradients("cpu"), rtol=1e-4, atol=1e-6)
 
 
+@pytest.mark.full
+@pytest.mark.one_lane
 def test_it_learns_under_npu_dp(capsys):
     assert example.main([]) > 0.95
     assert "on the 'vm' executor" in capsys.readouterr().out

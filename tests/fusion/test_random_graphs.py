@@ -20,6 +20,7 @@ def test_many_more_graphs():
 
 
 @pytest.mark.no_device
+@pytest.mark.full
 def test_long_graphs_on_wide_rows():
     """Many values are alive at once here, and chains end and restart within a tile."""
     for seed in range(600):

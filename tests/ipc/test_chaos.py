@@ -138,7 +138,7 @@ def settled():
     ("seed", "transfers"),
     [
         (1, 150),
-        pytest.param(2, 1000, marks=pytest.mark.full),
+        pytest.param(2, 1000, marks=[pytest.mark.full, pytest.mark.one_lane]),
         pytest.param(3, 10_000, marks=[pytest.mark.release, pytest.mark.timeout(1800)]),
     ],
 )

@@ -97,11 +97,12 @@ def on_one_cpu(case):
 
 
 def cases():
-    """`make test` runs each case on four devices. CI's vendor lane runs every sixth of those."""
+    """`make test` runs every sixth case on four devices, and CI's vendor lane repeats only those."""
     for index, name in enumerate(CASES):
-        yield pytest.param(name, 4, marks=[pytest.mark.one_lane] if index % 6 else [])
-        for devices in (2, 3):
-            yield pytest.param(name, devices, marks=[pytest.mark.full, pytest.mark.one_lane])
+        for devices in (2, 3, 4):
+            is_quick = devices == 4 and index % 6 == 0
+            marks = [] if is_quick else [pytest.mark.full, pytest.mark.one_lane]
+            yield pytest.param(name, devices, marks=marks)
 
 
 @pytest.mark.parametrize(("name", "devices"), list(cases()))

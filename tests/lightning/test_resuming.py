@@ -266,5 +266,6 @@ def resume_each_ranks_loader():
     check(shuffled(StatefulDataLoader, 0, num_workers=1), {"every_n_train_steps": 1}, [3], **ddp)
 
 
+@pytest.mark.full
 def test_each_rank_gets_the_state_of_its_own_loader():
     launch(resume_each_ranks_loader)

@@ -115,7 +115,17 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", CASES | OTHERS)
+# Each of these has so many cuts that it takes seconds.
+SLOW = ("BNSD", "BNSD with dropout", "TND", "SBH with dropout")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.full] if name in SLOW else [])
+        for name in CASES | OTHERS
+    ],
+)
 def test_any_cut_gives_the_result_of_one_device(name):
     function, *args = (CASES | OTHERS)[name]
     expected, *_ = sweep.run(function, (args, {}), FIRST)

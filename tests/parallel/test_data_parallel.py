@@ -324,7 +324,8 @@ def test_an_error_is_one_devices_and_leaves_no_mode_behind():
     assert torch._C._len_torch_function_stack() == 0
 
 
-@pytest.mark.parametrize("transport", ["auto", pytest.param("copy", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("transport", ["auto", "copy"])
 def test_sixteen_devices(transport):
     script = """
         import torch

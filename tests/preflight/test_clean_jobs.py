@@ -8,8 +8,7 @@ from tests.preflight.support import of_kind, preflight
 
 STRATEGIES = ("npu_dp", "npu_ddp", "npu_fsdp", "npu_deepspeed")
 LAUNCH = (sys.executable, "-m", "npu_strategy", "launch", "--devices", "2")
-QUICK_JOBS = [("--steps", "3", "examples/digits.py"), ("--steps", "3", "examples/device_loader.py")]
-QUICK_JOBS += [("-m", "tests.preflight.jobs.stock")]
+EXAMPLES = [("--steps", "3", "examples/digits.py"), ("--steps", "3", "examples/device_loader.py")]
 SLOW_JOBS = [
     *(("-m", "tests.preflight.jobs.models", strategy) for strategy in STRATEGIES),
     ("--steps", "3", "examples/fused_transformer.py"),
@@ -19,7 +18,8 @@ SLOW_JOBS = [
     ("--steps", "3", "--devices", "2", "examples/finetune_llama.py", "--tiny"),
 ]
 JOBS = [
-    *(pytest.param(job, marks=pytest.mark.full) for job in QUICK_JOBS),
+    pytest.param(("-m", "tests.preflight.jobs.stock"), marks=pytest.mark.full),
+    *(pytest.param(job, marks=[pytest.mark.full, pytest.mark.one_lane]) for job in EXAMPLES),
     *(pytest.param(job, marks=pytest.mark.release) for job in SLOW_JOBS),
 ]
 

@@ -27,3 +27,24 @@ def freeze_the_imports():
     if not isinstance(apply, types.ClassMethodDescriptorType):
         gc.collect()
         gc.freeze()
+
+
+def skip_the_search_for_a_test_case():
+    """Keeps OpInfo from walking the stack, for each operator's samples, to find a unittest case.
+
+    There is none, and `inspect.stack` looks through every imported module for each frame.
+    """
+    from torch.testing._internal import common_utils
+    from torch.testing._internal.opinfo import core
+
+    common_utils.extract_test_fn = core.extract_test_fn = lambda: None
+
+
+def seed_without_tracebacks():
+    """Keeps `torch.manual_seed` from formatting the stack once for each kind of GPU.
+
+    It saves those for an error at the start of a GPU, which no test starts. That is a fifth of the
+    time of a sweep, since OpInfo seeds before each sample.
+    """
+    for module in (torch.cuda, torch.xpu, torch.mtia):
+        module.traceback = types.SimpleNamespace(format_stack=list)

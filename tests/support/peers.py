@@ -16,14 +16,17 @@ from pathlib import Path
 import npu_strategy
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["pytest", "npu_strategy._sim.libraries", "npu_strategy.data", __name__]
-)
 
 #: In a peer: what it keeps between calls.
 kept = {}
 
 _TIMEOUT = 120
+
+
+def choose_the_fork_servers_imports():
+    context.set_forkserver_preload(
+        ["pytest", "npu_strategy._sim.libraries", "npu_strategy.data", __name__]
+    )
 
 
 class Peer:

@@ -25,6 +25,12 @@ from tests.support.process import ROOT, environment
 _PR_SET_PDEATHSIG = 1
 _TIMEOUT = 300
 _GRACE_AFTER_A_FAILURE = 6
+# What each library imports only once it trains or saves. The server imports it for all its ranks.
+_LATE_IMPORTS = {
+    "pytorch_lightning": ("omegaconf",),
+    "tests.accelerate.test_training": ("deepspeed",),
+    "tests.distributed.test_deepspeed": ("deepspeed", "torch._inductor.compile_fx"),
+}
 
 
 @dataclass
@@ -105,11 +111,19 @@ def _serve():
         module, name, *job = pickle.load(sys.stdin.buffer)
         with tempfile.TemporaryDirectory() as directory:
             if module not in sys.modules:
-                importlib.import_module(module)
+                _import_for_the_ranks(module)
                 freeze_the_imports()
             function = getattr(sys.modules[module], name)
             pickle.dump(_run_job(Path(directory), function, *job), replies)
         replies.flush()
+
+
+def _import_for_the_ranks(module):
+    importlib.import_module(module)
+    for importer, names in _LATE_IMPORTS.items():
+        if importer in sys.modules:
+            for name in names:
+                importlib.import_module(name)
 
 
 def _run_job(directory, function, arguments, config, environments, grace):
