@@ -152,7 +152,7 @@ def test_a_rank_may_start_again_while_the_others_wait(job, pool, monkeypatch, in
 
 
 def test_a_rank_that_came_twice_is_not_taken_for_the_late_one(job, pool, monkeypatch):
-    """Rank 1 comes again during rank 0's first count of connections, and rank 2 after its second."""
+    """Rank 1 comes again during the first count of connections, and rank 2 after the second."""
     monkeypatch.setattr(rendezvous, "PATIENCE", 0.05)
     call = roll_call.begin(job.connect, job.url, 0, 3, TIMEOUT)
     roll_call.begin(job.connect, job.url, 1, 3, TIMEOUT)

@@ -97,7 +97,7 @@ def on_one_cpu(case):
 
 
 def cases():
-    """`make test` runs every sixth case on four devices, and CI's vendor lane repeats only those."""
+    """`make test` runs every sixth case on four devices. CI's vendor lane repeats only those."""
     for index, name in enumerate(CASES):
         for devices in (2, 3, 4):
             is_quick = devices == 4 and index % 6 == 0
