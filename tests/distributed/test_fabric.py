@@ -84,7 +84,15 @@ def test_mixed_precision_computes_in_its_dtype(strategy):
     regression.assert_matches_one_cpu(state, tolerance=2e-2)
 
 
-@pytest.mark.parametrize("strategy", ["npu_ddp", "npu_fsdp", "fsdp-full", "fsdp2"])
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "npu_ddp",
+        "npu_fsdp",
+        pytest.param("fsdp-full", marks=pytest.mark.full),
+        pytest.param("fsdp2", marks=pytest.mark.full),
+    ],
+)
 def test_training_resumes_from_a_checkpoint(strategy, tmp_path):
     path = tmp_path / "checkpoint"
     launch(train, strategy, False, "32-true", path)

@@ -53,7 +53,15 @@ def every_stage(strategy):
     return tested, predicted.cpu()
 
 
-@pytest.mark.parametrize("strategy", ["npu_ddp", "npu_fsdp", "fsdp-sharded", "fsdp2"])
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "npu_ddp",
+        "npu_fsdp",
+        pytest.param("fsdp-sharded", marks=pytest.mark.full),
+        pytest.param("fsdp2", marks=pytest.mark.full),
+    ],
+)
 def test_fit_test_and_predict_in_a_row_match_one_cpu(strategy):
     [(expected, rows)] = launch(every_stage, None, hosts=0)
     for rank, (tested, predicted) in enumerate(launch(every_stage, strategy)):

@@ -152,6 +152,7 @@ def test_ddp_matches_under_each_allocator_with_delays(kind, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["npu_fsdp", "fsdp2"])
+@pytest.mark.full
 def test_sharding_matches_with_delays(strategy):
     (state, _), _ = launch(fit, strategy, config={"sim": {"jitter": "1ms"}})
     regression.assert_matches_one_cpu(state)

@@ -22,6 +22,7 @@ def ask_for_bfloat16():
                     set_up(torch.nn.Linear(2, 2))
 
 
+@pytest.mark.full
 def test_a_chip_without_bfloat16_refuses_both_of_its_precisions():
     launch(ask_for_bfloat16, hosts=0, config={"sim": {"chip": "Ascend910B"}})
 

@@ -171,6 +171,7 @@ def use_cuda_autocast_alone():
     return torch.npu.is_initialized()
 
 
+@pytest.mark.full
 def test_none_of_this_starts_the_device():
     assert launch(use_cuda_autocast_alone, hosts=0) == [False]
 

@@ -15,11 +15,13 @@ from npu_strategy.cli.preflight.isolation import foreign, namespace
 
 USER, GROUP, TEAM = 54321, 54322, 54323
 ODD = "odd, name: with\\ a\nnewline and \udcff"
+_IS_ROOT = os.geteuid() == 0
+# `make test` runs each case once, as a user who is not root.
 USERS = [
-    "ourselves",
+    pytest.param("ourselves", marks=[pytest.mark.full] if _IS_ROOT else []),
     pytest.param(
         "ordinary",
-        marks=pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user"),
+        marks=pytest.mark.skipif(not _IS_ROOT, reason="only root can become another user"),
     ),
 ]
 _CACHE_VARIABLES = (

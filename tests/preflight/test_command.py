@@ -106,7 +106,10 @@ def test_a_killed_process_fails_with_its_whole_peak_and_a_terminated_one_does_no
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("way", "kind", "source"),
-    [("raises", "failed", "raise ValueError"), ("runs_out_of_memory", "memory", "62 << 30")],
+    [
+        pytest.param("raises", "failed", "raise ValueError", marks=pytest.mark.one_lane),
+        ("runs_out_of_memory", "memory", "62 << 30"),
+    ],
 )
 def test_an_exception_is_an_error_at_its_line(tmp_path, way, kind, source):
     errors, found = end(tmp_path, way)

@@ -161,6 +161,7 @@ def absent(rank):
     rank.meet()
 
 
+@pytest.mark.full
 def test_a_rank_that_never_comes_is_named_at_the_timeout():
     run(absent, HCCL_EXEC_TIMEOUT=2, NPU_SIM_CONNECT_TIMEOUT_MS=2000)
 
