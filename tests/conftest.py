@@ -31,7 +31,7 @@ def pytest_report_header():
 
 
 def pytest_collection_finish():
-    # This comes after the imports, since the benchmarks' harness sets a list of its own.
+    # Some tests import the benchmarks' harness, which replaces the fork server's list of imports.
     peers.choose_the_fork_servers_imports()
     overhead.freeze_the_imports()
 

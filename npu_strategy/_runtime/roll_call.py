@@ -158,7 +158,8 @@ class RollCall:
             if time.monotonic() > next_look:
                 unmarked = [rank for rank in late if not self._arrivals(rank)]
                 repeats = sum(max(self._arrivals(rank) - 1, 0) for rank in range(self.size))
-                # A rank that came again during that count may have been taken for a late one.
+                # A rank that came again while the connections were counted may have been taken
+                # for a late one. So a full count holds only if no rank has come again since.
                 if unmarked and repeats == repeats_at_full_count:
                     return {"silent": unmarked}
                 _log.warning("Rank 0 is still waiting for ranks %s to join.", late)

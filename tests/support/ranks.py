@@ -25,7 +25,8 @@ from tests.support.process import ROOT, environment
 _PR_SET_PDEATHSIG = 1
 _TIMEOUT = 300
 _GRACE_AFTER_A_FAILURE = 6
-# What each library imports only once it trains or saves. The server imports it for all its ranks.
+# A rank that uses a module on the left imports those on the right when it first trains or saves.
+# The server imports them beforehand, so that each rank need not.
 _LATE_IMPORTS = {
     "pytorch_lightning": ("omegaconf",),
     "tests.accelerate.test_training": ("deepspeed",),
